@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
+
+.PHONY: demo test soak lint install
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/pytest -n 2
+
+soak: install
+	$(BIN)/pytest -m soak
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.package
+
+.venv/.requirements: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+.venv/.package: .venv/.requirements pyproject.toml $(NATIVE)
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/dev --editable .
+	touch $@
+
+include $(wildcard make/*.mk)
