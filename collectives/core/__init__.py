@@ -1,0 +1,1 @@
+"""What a call is: dtypes, reductions, the table of operations, shape rules and errors."""

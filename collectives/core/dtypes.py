@@ -1,0 +1,89 @@
+"""The element types. Every framework's dtypes are written as NumPy's."""
+
+from enum import Enum
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from collectives.core.errors import UnsupportedError
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, DType]
+
+
+class Kind(Enum):
+    BOOL = "bool"
+    INT = "int"
+    FLOAT = "float"
+    COMPLEX = "complex"
+
+
+_ML_FLOATS = (
+    "bfloat16",
+    "float8_e3m4",
+    "float8_e4m3",
+    "float8_e4m3b11fnuz",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+)
+_KINDS = {
+    "bool": Kind.BOOL,
+    **{f"{sign}int{bits}": Kind.INT for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **dict.fromkeys(("float16", "float32", "float64", *_ML_FLOATS), Kind.FLOAT),
+    "complex64": Kind.COMPLEX,
+    "complex128": Kind.COMPLEX,
+}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_SHORT_NAMES |= {"f16": "float16", "f32": "float32", "f64": "float64"}
+
+
+@cache
+def _named(name: str) -> DType:
+    if name in _ML_FLOATS:
+        import ml_dtypes  # only when needed: some releases take two seconds to import
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def as_dtype(value: object) -> DType:
+    """The NumPy dtype, in native byte order, for a name or for any framework's dtype.
+
+    >>> collectives.as_dtype("bf16"), collectives.as_dtype(torch.int8)
+    (dtype(bfloat16), dtype('int8'))
+    """
+    name = _name_of(value)
+    name = _SHORT_NAMES.get(name, name)
+    if name not in _KINDS:
+        raise UnsupportedError(
+            f"the dtype {value!r} is not supported. Use bool, an 8- to 64-bit integer, "
+            "a float8, bfloat16, float16, float32, float64, complex64 or complex128."
+        )
+    return _named(name)
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, np.dtype):
+        return value.name
+    # Frameworks print a dtype as their module's name and NumPy's name: torch.float32.
+    name = str(value).rpartition(".")[2].strip().lower()
+    if name in _KINDS or name in _SHORT_NAMES or value is None:
+        return name
+    try:
+        return str(np.dtype(value).name)
+    except (TypeError, ValueError):
+        return name
+
+
+@cache
+def kind_of(dtype: DType) -> Kind:
+    return _KINDS[dtype.name]
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype that a fold computes in: float32 for narrower floats, otherwise their own."""
+    return np.dtype(np.float32) if kind_of(dtype) is Kind.FLOAT and dtype.itemsize < 4 else dtype

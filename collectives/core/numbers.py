@@ -1,0 +1,71 @@
+"""Python numbers as members. They behave as in Python: ints never wrap, and mix with floats."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from collectives.core.dtypes import DType
+from collectives.core.errors import ArgumentError
+from collectives.core.reductions import ReduceOp
+from collectives.core.specs import Device
+from collectives.core.weights import Weights
+
+Number: TypeAlias = bool | int | float | complex
+
+PYTHON = Device("python")
+# In the order in which Python promotes.
+NUMBER_DTYPES: dict[type, DType] = {
+    bool: np.dtype(np.bool_),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+    complex: np.dtype(np.complex128),
+}
+
+
+def dtype_of_numbers(dtypes: Sequence[DType], op: ReduceOp | None) -> DType:
+    dtype = max(dtypes, key=list(NUMBER_DTYPES.values()).index)
+    return NUMBER_DTYPES[float] if op is ReduceOp.MEAN and dtype == NUMBER_DTYPES[int] else dtype
+
+
+def _extreme(choose: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """As on tensors, NaN wins and -0.0 is less than 0.0."""
+
+    def of_two(a: Any, b: Any) -> Any:
+        if a != a or b != b:
+            return math.nan
+        return choose(a, b, key=lambda x: math.copysign(1, x)) if a == b == 0 else choose(a, b)
+
+    return of_two
+
+
+_COMBINE: dict[ReduceOp, Callable[[Any, Any], Any]] = {
+    ReduceOp.SUM: operator.add,
+    ReduceOp.MEAN: operator.add,
+    ReduceOp.PROD: operator.mul,
+    ReduceOp.MIN: _extreme(min),
+    ReduceOp.MAX: _extreme(max),
+    ReduceOp.AND: operator.and_,
+    ReduceOp.OR: operator.or_,
+    ReduceOp.XOR: operator.xor,
+}
+
+
+def fold_numbers(
+    op: ReduceOp, values: Sequence[Number], dtype: DType, weights: Weights | None = None
+) -> Number:
+    """The left fold of `values`, as the Python type that `dtype` stands for."""
+    number_type = next(each for each, its in NUMBER_DTYPES.items() if its == dtype)
+    divisor: float = len(values)
+    try:
+        if op is ReduceOp.MEAN and weights:
+            values = weights.counted([w * value for w, value in zip(weights.factors, values)])
+            divisor = weights.total
+        total = functools.reduce(_COMBINE[op], values)
+        result: Number = number_type(total / divisor if op is ReduceOp.MEAN else total)
+    except OverflowError as error:
+        raise ArgumentError("a Python int is too large to become a float.") from error
+    return result

@@ -1,0 +1,60 @@
+"""The reductions, and the kinds of dtype that each takes."""
+
+from enum import StrEnum
+
+from collectives.core.dtypes import DType, Kind, kind_of
+from collectives.core.errors import ArgumentError, UnsupportedError
+
+
+class ReduceOp(StrEnum):
+    """How members combine. Operations also take the names as strings, in any letter case."""
+
+    SUM = "sum"
+    PROD = "prod"
+    MEAN = "mean"
+    MIN = "min"
+    MAX = "max"
+    ANY = "any"
+    ALL = "all"
+    AND = "and"
+    OR = "or"
+    XOR = "xor"
+    AVG = MEAN
+    PRODUCT = PROD
+
+
+_BY_NAME = {name.lower(): op for name, op in ReduceOp.__members__.items()}
+_BY_NAME["average"] = ReduceOp.MEAN
+
+ROUNDING = frozenset({ReduceOp.SUM, ReduceOp.PROD, ReduceOp.MEAN})
+_ORDERING = frozenset({ReduceOp.MIN, ReduceOp.MAX})
+_BITWISE = frozenset({ReduceOp.AND, ReduceOp.OR, ReduceOp.XOR})
+_ON_BOOLS = {
+    ReduceOp.MIN: ReduceOp.AND,
+    ReduceOp.ALL: ReduceOp.AND,
+    ReduceOp.MAX: ReduceOp.OR,
+    ReduceOp.ANY: ReduceOp.OR,
+}
+_DEFINED = {
+    Kind.FLOAT: ROUNDING | _ORDERING,
+    Kind.INT: ROUNDING | _ORDERING | _BITWISE,
+    Kind.BOOL: _BITWISE.union(_ON_BOOLS),
+    Kind.COMPLEX: ROUNDING,
+}
+
+
+def parse_op(op: object) -> ReduceOp:
+    if isinstance(op, str) and (found := _BY_NAME.get(op) or _BY_NAME.get(op.strip().lower())):
+        return found
+    raise ArgumentError(f"op is {op!r}, but must be one of {', '.join(ReduceOp)}.")
+
+
+def fold_for(op: ReduceOp, dtype: DType) -> ReduceOp:
+    """The fold that gives `op` on `dtype`. On bools, that is always `and`, `or` or `xor`."""
+    kind = kind_of(dtype)
+    if op not in _DEFINED[kind]:
+        choices = ", ".join(repr(str(each)) for each in ReduceOp if each in _DEFINED[kind])
+        example = "bool" if op in (ReduceOp.ANY, ReduceOp.ALL) else "int32"
+        cast = "" if kind is Kind.COMPLEX else f', or cast first, as with dtype="{example}"'
+        raise UnsupportedError(f"'{op}' is not defined for {dtype}. Use one of {choices}{cast}.")
+    return _ON_BOOLS.get(op, op) if kind is Kind.BOOL else op

@@ -1,0 +1,229 @@
+"""The checks and shape rules: from a request and the members' specs to a `Call`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from collectives.core.call import Call, Leaf
+from collectives.core.dtypes import DType, Kind, kind_of
+from collectives.core.errors import (
+    ArgumentError,
+    CollectiveError,
+    MismatchError,
+    OutOfRangeError,
+    UnsupportedError,
+    add_context,
+)
+from collectives.core.numbers import PYTHON, dtype_of_numbers
+from collectives.core.operations import OPERATIONS
+from collectives.core.reductions import ReduceOp, fold_for
+from collectives.core.request import Request, Sizes
+from collectives.core.specs import Shape, TensorSpec
+
+Specs = tuple[TensorSpec, ...]
+_MAX_DIMS = 64  # NumPy's
+
+
+def split_sizes(length: int, parts: int) -> Sizes:
+    """The default shares: the first `length % parts` get one more, as in `numpy.array_split`.
+
+    >>> collectives.split_sizes(7, 3)
+    (3, 2, 2)
+    """
+    share, extra = divmod(length, parts)
+    return (share + 1,) * extra + (share,) * (parts - extra)
+
+
+def build_call(
+    request: Request,
+    members: int,
+    leaves: Sequence[Specs],
+    path_of: Callable[[int], str] | None = None,
+    noun: str = "member",
+) -> Call:
+    """Check a request against each leaf's sources. `path_of` is None for plain tensors."""
+    if not 0 <= request.root < members:
+        raise OutOfRangeError(f"root is {request.root}, but the {noun}s are 0 to {members - 1}.")
+    call = Call(
+        request.operation,
+        (),
+        members,
+        request.root,
+        request.offset,
+        request.wrap,
+        request.weighted,
+        request.deterministic,
+    )
+    rules = _Rules(request, call, in_tree=path_of is not None, noun=noun)
+    built: dict[Specs, Leaf] = {}  # a model repeats a few signatures many times
+    for position, sources in enumerate(leaves):
+        if sources not in built:
+            try:
+                built[sources] = rules.leaf(sources)
+            except CollectiveError as error:
+                if path_of:
+                    add_context(error, f"at {path_of(position)}")
+                raise
+    return replace(call, leaves=tuple(built[sources] for sources in leaves))
+
+
+def must_agree(request: Request, leaf: Leaf) -> bool:
+    """Whether this is a bool leaf under a mean, which passes through only if all members agree."""
+    return request.op is ReduceOp.MEAN and leaf.op is not ReduceOp.MEAN
+
+
+class _Rules:
+    def __init__(self, request: Request, call: Call, in_tree: bool, noun: str) -> None:
+        self.request, self.call, self.in_tree, self.noun = request, call, in_tree, noun
+        self.row = OPERATIONS[request.operation]
+        self.receivers = call.receivers
+
+    def leaf(self, sources: Specs) -> Leaf:
+        request, row = self.request, self.row
+        dtype = self._dtype(sources)
+        self._check_spread(sources)
+        split_dim = concat_dim = None
+        if row.splits:
+            split_dim = self._dim(request.split_dim, sources[0], "split")
+        if row.combine == "join":
+            concat_dim = self._dim(request.concat_dim, sources[0], "concat")
+        self._check_shapes(sources, free_dim=None if request.stack else concat_dim)
+        sizes = () if split_dim is None else self._sizes(sources, split_dim, concat_dim)
+        leaf = Leaf(
+            sources, (), dtype, self._op(dtype), split_dim, sizes, concat_dim, request.stack
+        )
+        devices = request.devices or [source.device for source in sources]
+        traced = any(source.traced for source in sources)
+        targets = tuple(
+            TensorSpec(
+                _result_shape(self.call, leaf, member), dtype, devices[member], False, traced
+            )
+            for member in self.receivers
+        )
+        if sources[0].device is PYTHON and row.senders == "one" and self.in_tree:
+            targets = tuple(target._replace(device=PYTHON) for target in targets)
+        return leaf._replace(targets=targets)
+
+    def _name(self, sources: Specs, member: int) -> str:
+        return f"{self.noun} {member} ({sources[member].device})"
+
+    def _dtype(self, sources: Specs) -> DType:
+        dtype = self.request.dtype
+        if dtype is not None:
+            for member, source in enumerate(sources):
+                if kind_of(source.dtype) is Kind.COMPLEX and kind_of(dtype) is not Kind.COMPLEX:
+                    raise UnsupportedError(
+                        f"{self._name(sources, member)} is {source.dtype}, and dtype={dtype} would "
+                        "drop its imaginary part. Take the real part first, if that is the aim."
+                    )
+            return dtype
+        if all(source.device is PYTHON for source in sources):
+            return dtype_of_numbers([source.dtype for source in sources], self.request.op)
+        first = sources[0].dtype
+        for member, source in enumerate(sources):
+            if source.dtype != first:
+                raise MismatchError(
+                    f"{self._name(sources, member)} is {source.dtype}, but "
+                    f"{self._name(sources, 0)} is {first}. {self.noun.title()}s must share a "
+                    f'dtype; cast one, or pass dtype="{_holding_both(first, source.dtype)}" to '
+                    "cast all."
+                )
+        return first
+
+    def _op(self, dtype: DType) -> ReduceOp | None:
+        op = self.request.op
+        if op is ReduceOp.MEAN and self.in_tree and kind_of(dtype) is Kind.BOOL:
+            return ReduceOp.OR  # see must_agree
+        return op and fold_for(op, dtype)
+
+    def _dim(self, dim: int, source: TensorSpec, role: str) -> int:
+        ndim = len(source.shape) + self.request.stack
+        name = f"{role}_dim" if self.row.name == "all_to_all" else "dim"
+        if ndim == 0:
+            way_out = "Give it a dim" if self.row.splits else "Pass stack=True"
+            raise OutOfRangeError(f"{self.noun} 0 is 0-d, so it has no {name} {dim}. {way_out}.")
+        if not -ndim <= dim < ndim:
+            raise OutOfRangeError(
+                f"{name} is {dim}, but {self.noun} 0 has shape {source.shape}, so it must be "
+                f"from {-ndim} to {ndim - 1}."
+            )
+        return dim % ndim
+
+    def _check_spread(self, sources: Specs) -> None:
+        if not self.row.splits and self.row.combine != "join":
+            return
+        for device in (*(source.device for source in sources), *self.request.devices):
+            if device.spread:
+                raise UnsupportedError(
+                    f"a tensor on {device} is spread over several devices, and this operation "
+                    "changes its shape, so the result has no layout to keep. Move it to one "
+                    f"device first, or pass its shards as the {self.noun}s."
+                )
+
+    def _check_shapes(self, sources: Specs, free_dim: int | None) -> None:
+        def fixed(shape: Shape) -> list[int | None]:
+            return [None if dim == free_dim else length for dim, length in enumerate(shape)]
+
+        first = sources[0].shape
+        if len(first) + self.request.stack > _MAX_DIMS:
+            raise UnsupportedError(f"the result would have more than {_MAX_DIMS} dims.")
+        for member, source in enumerate(sources):
+            if source.shape != first and fixed(source.shape) != fixed(first):
+                rule = "be equal" if free_dim is None else f"be equal except along dim {free_dim}"
+                raise MismatchError(
+                    f"{self._name(sources, member)} has shape {source.shape}, but "
+                    f"{self._name(sources, 0)} has shape {first}. Shapes must {rule}; nothing is "
+                    "broadcast."
+                )
+
+    def _sizes(self, sources: Specs, dim: int, concat_dim: int | None) -> tuple[Sizes, ...]:
+        members, table = self.call.members, self.request.sizes
+        if table is None:
+            return tuple(split_sizes(source.shape[dim], members) for source in sources)
+        per_source = self.row.combine == "join"
+        if not per_source:
+            table *= len(sources)
+        elif len(table) != members:
+            raise ArgumentError(f"sizes has {len(table)} rows for {members} {self.noun}s.")
+        for member, (row, source) in enumerate(zip(table, sources)):
+            name = f"sizes[{member}]" if per_source else "sizes"
+            if len(row) != members:
+                raise ArgumentError(f"{name} has {len(row)} entries for {members} {self.noun}s.")
+            if sum(row) != source.shape[dim]:
+                raise ArgumentError(
+                    f"{name} is {list(row)}, which adds up to {sum(row)}, but "
+                    f"{self._name(sources, member)} has length {source.shape[dim]} along dim {dim}."
+                )
+            if row != table[0] and dim != concat_dim:
+                raise MismatchError(
+                    f"{name} is {list(row)}, but sizes[0] is {list(table[0])}. Shares cut along "
+                    f"dim {dim} can be joined along dim {concat_dim} only if all rows are equal."
+                )
+        return table
+
+
+def piece_shape(leaf: Leaf, sender: int, receiver: int) -> Shape:
+    """The shape that what one member gives another has within the result."""
+    shape = list(leaf.sources[sender].shape)
+    if leaf.split_dim is not None:
+        shape[leaf.split_dim] = leaf.sizes[sender][receiver]
+    if leaf.stack and leaf.concat_dim is not None:
+        shape.insert(leaf.concat_dim, 1)
+    return tuple(shape)
+
+
+def _result_shape(call: Call, leaf: Leaf, receiver: int) -> Shape:
+    senders = call.senders_to(receiver)
+    shape, dim = piece_shape(leaf, senders[0], receiver), leaf.concat_dim
+    if dim is None:
+        return shape
+    length = sum(piece_shape(leaf, sender, receiver)[dim] for sender in senders)
+    return (*shape[:dim], length, *shape[dim + 1 :])
+
+
+def _holding_both(a: DType, b: DType) -> DType:
+    try:
+        return np.promote_types(a, b)
+    except TypeError:  # NumPy relates bfloat16 and the float8s to few other dtypes
+        return np.dtype(np.float32)
