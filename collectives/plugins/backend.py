@@ -1,0 +1,103 @@
+"""`Backend`: the adapter for one framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from collectives.core.dtypes import Array
+from collectives.core.errors import UnsupportedError
+from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.plugins.local import Autograd, Local
+
+# Makes room for one result: an array to fill, and a function that then gives the tensor.
+Allocator: TypeAlias = Callable[[], tuple[Array, Callable[[], Tensor]]]
+
+
+class Memory(NamedTuple):
+    """Where a tensor lies on its device: its first element's address, and its strides in bytes."""
+
+    address: int
+    strides: tuple[int, ...]
+
+
+class Backend(ABC):
+    """Adapts one framework. A `name` and the four abstract methods give it every operation.
+
+    Methods say what is wrong by raising a `CollectiveError`; the caller adds where.
+    """
+
+    name: str
+    """The first part of its devices' names, in lower case."""
+    priority: int = 0
+    """Of two backends that own a type, the higher gets it. The built-in ones are below zero."""
+    local: Local | None = None
+    """Copies and arithmetic on the backend's devices, which give it the `device` engine."""
+    autograd: Autograd | None = None
+    """Needed if `describe` ever sets `needs_gradient`."""
+
+    @abstractmethod
+    def owns(self, value: object) -> bool:
+        """Whether `value` is one of its tensors. Asked once for each type."""
+
+    @abstractmethod
+    def describe(self, tensor: Tensor) -> TensorSpec:
+        """The tensor's spec. Runs on every call, and refuses tensors that cannot be read."""
+
+    @abstractmethod
+    def to_host(self, tensor: Tensor) -> Array:
+        """The values in native byte order, with any strides: a view if possible. Never written."""
+
+    @abstractmethod
+    def from_host(self, array: Array, device: Device) -> Tensor:
+        """A tensor with these values. The array is dense, and the backend's to keep."""
+
+    def devices(self) -> Sequence[Device]:
+        """The devices that this process can use."""
+        return [Device(self.name)]
+
+    def parse_device(self, value: object) -> Device | None:
+        """The `Device` for a device object of the framework, or another spelling of a name."""
+        return None
+
+    def version(self) -> str | None:
+        """The framework's version."""
+        return None
+
+    def check_result(self, spec: TensorSpec) -> None:  # noqa: B027
+        """Refuse a dtype that the framework cannot hold on that device. Runs on every call."""
+
+    def synchronize(self, device: Device) -> None:  # noqa: B027
+        """Wait for the work that is queued on `device`."""
+
+    def wait(self, tensor: Tensor) -> None:
+        """Wait until the values of `tensor` have been computed."""
+        self.synchronize(self.describe(tensor).device)
+
+    def start_download(self, tensor: Tensor) -> Callable[[], Array]:
+        """Begin `to_host` for a tensor off the host, and return a function that waits for it."""
+        return lambda: self.to_host(tensor)
+
+    def allocator(self, spec: TensorSpec) -> Allocator | None:
+        """Results in the backend's own host memory, in place of the pool's and `from_host`."""
+        return None
+
+    def check_writable(self, tensor: Tensor) -> None:
+        """Refuse a tensor that cannot be an `out`. A backend that accepts any must `write`."""
+        raise UnsupportedError(
+            f"{self.name} tensors cannot be written. Put None in its place to get a new one."
+        )
+
+    def write(self, out: Tensor, value: Tensor) -> None:
+        """Copy `value` into `out`, which has its shape, dtype and device."""
+        raise NotImplementedError(f"{self.name} accepts an out, but does not implement write")
+
+    def writable_view(self, out: Tensor) -> Array | None:
+        """A view through which `out` is about to be written, which saves a copy; or None."""
+        return None
+
+    def memory(self, tensor: Tensor) -> Memory | None:
+        """Where `tensor` lies, so that overlaps are found. None if it shares with no other."""
+        if not self.describe(tensor).device.on_host:
+            return None
+        view = self.to_host(tensor)
+        return Memory(view.ctypes.data, view.strides)

@@ -1,0 +1,40 @@
+"""The backends and engines that are in force at one moment."""
+
+from collections.abc import Callable, Iterable
+
+from collectives.core.errors import PluginError
+from collectives.core.specs import Tensor, TensorSpec
+from collectives.plugins.backend import Backend
+from collectives.plugins.numbers import NumberBackend
+from collectives.plugins.parts import Parts
+
+_NUMBERS = NumberBackend()
+_MAX_TYPES = 1024
+
+
+class Catalog:
+    """Its parts never change: the registry makes a new one, and caches made for this one lapse."""
+
+    def __init__(self, offers: Iterable[Parts] = ()) -> None:
+        offers = list(offers)
+        backends = [_NUMBERS, *(backend for parts in offers for backend in parts.backends)]
+        self.backends = {backend.name: backend for backend in backends}
+        self.engines = tuple(engine for parts in offers for engine in parts.engines)
+        # One dictionary hit on the type is all that a call spends on finding a backend.
+        self.describers: dict[type, Callable[[Tensor], TensorSpec]] = {}
+
+    def owner(self, value: object) -> Backend | None:
+        """The backend of highest priority that owns `value`."""
+        owners = [backend for backend in self.backends.values() if backend.owns(value)]
+        if not owners:
+            return None
+        best, *others = sorted(owners, key=lambda backend: -backend.priority)
+        if others and others[0].priority == best.priority:
+            raise PluginError(
+                f"the backends '{best.name}' and '{others[0].name}' both own "
+                f"{type(value).__qualname__}. Give one a higher priority, or unregister it."
+            )
+        if len(self.describers) >= _MAX_TYPES:
+            self.describers.clear()
+        self.describers[type(value)] = best.describe
+        return best

@@ -1,0 +1,30 @@
+"""The hooks through which a plugin offers its parts."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from collectives.plugins.backend import Backend
+from collectives.plugins.engine import Engine
+
+hookspec = pluggy.HookspecMarker("collectives")
+hookimpl = pluggy.HookimplMarker("collectives")
+
+
+@hookspec
+def collectives_framework() -> str:  # type: ignore[empty-body]
+    """The module that the plugin adapts, such as `"torch"`.
+
+    Its other hooks are not called until the program imports that module or names the plugin in a
+    device, so they may import it.
+    """
+
+
+@hookspec
+def collectives_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
+    """The plugin's backends."""
+
+
+@hookspec
+def collectives_engines() -> Iterable[Engine]:  # type: ignore[empty-body]
+    """The plugin's engines."""
