@@ -1,0 +1,1 @@
+"""The two engines that serve every backend: `host` and `device`."""

@@ -1,0 +1,1 @@
+"""The host engine: one pass over the members in host memory."""
