@@ -1,0 +1,183 @@
+"""Members that are trees: their leaves matched by key, and results put back in their shape."""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import optree
+
+from collectives.core.errors import ArgumentError, MismatchError
+from collectives.core.locks import fork_safe_lock
+from collectives.core.specs import Tensor
+
+Path: TypeAlias = tuple[Any, ...]
+Structure: TypeAlias = optree.PyTreeSpec
+
+MAX_DEPTH = 100
+NAMESPACE = "collectives"
+_registering = fork_safe_lock()
+
+
+def flatten(tree: Any, owner: str) -> tuple[list[Tensor], Structure]:
+    """The leaves of `tree`, None apart, and its structure. `owner` names it in errors."""
+    try:
+        if _is_container(type(tree)):
+            _inspect(tree, [], owner)
+        return optree.tree_flatten(tree, namespace=NAMESPACE)
+    except RecursionError as error:
+        raise ArgumentError(f"{owner} is nested too deeply, or contains itself.") from error
+
+
+def unflatten(structure: Structure, leaves: Sequence[Tensor], like: Any = None) -> Any:
+    tree = structure.unflatten(leaves)
+    if type(like) is OrderedDict:  # a state_dict keeps its modules' versions in an attribute
+        vars(tree).update(vars(like))
+    return tree
+
+
+def _inspect(node: Any, ancestors: list[int], owner: str) -> None:
+    """Find cycles before optree would, which is only after a thousand turns around them."""
+    if id(node) in ancestors:
+        raise ArgumentError(f"{owner} contains itself, so it is not a tree.")
+    if len(ancestors) == MAX_DEPTH:
+        raise ArgumentError(f"{owner} is nested more than {MAX_DEPTH} deep. Flatten it first.")
+    children = node.values() if isinstance(node, Mapping) else node
+    if containers := set(filter(_is_container, set(map(type, children)))):
+        ancestors.append(id(node))
+        for child in children:
+            if type(child) in containers:
+                _inspect(child, ancestors, owner)
+        ancestors.pop()
+
+
+@lru_cache(maxsize=1024)
+def _is_container(kind: type) -> bool:
+    """Also teaches optree each new kind of mapping, which it would take for a leaf."""
+    if kind in (dict, list, tuple, OrderedDict, defaultdict, deque):
+        return True
+    if not issubclass(kind, Mapping):
+        return optree.is_namedtuple_class(kind)
+    with _registering:
+        if optree.register_pytree_node.get(kind, namespace=NAMESPACE) is None:  # type: ignore[attr-defined]
+            optree.register_pytree_node(
+                kind,  # type: ignore[arg-type]
+                lambda mapping: (list(mapping.values()), tuple(mapping), tuple(mapping)),  # type: ignore[attr-defined]
+                lambda keys, values: _rebuild(kind, dict(zip(keys, values))),  # type: ignore[arg-type]
+                namespace=NAMESPACE,
+            )
+    return True
+
+
+def _rebuild(kind: Any, items: dict[Any, Any]) -> Any:
+    """A mapping of that class if it can be made from a dict, and otherwise the dict."""
+    try:
+        mapping = kind(items)
+        return mapping if mapping.keys() == items.keys() else items
+    except (TypeError, ValueError, AttributeError):
+        return items
+
+
+class Paths(NamedTuple):
+    leaves: dict[Path, int]  # in the order of the flat list
+    nones: frozenset[Path]
+
+
+@lru_cache(maxsize=16)
+def paths_of(structure: Structure) -> Paths:
+    found = list(_walk(structure, ()))
+    leaves = [path for path, is_none in found if not is_none]
+    nones = frozenset(path for path, is_none in found if is_none)
+    return Paths({path: position for position, path in enumerate(leaves)}, nones)
+
+
+def _walk(structure: Structure, path: Path) -> Iterator[tuple[Path, bool]]:
+    if structure.is_leaf(strict=True) or structure.kind == optree.PyTreeKind.NONE:
+        yield path, structure.num_leaves == 0
+        return
+    named = structure.kind == optree.PyTreeKind.NAMEDTUPLE
+    keys = optree.namedtuple_fields(structure.type) if named else structure.entries()  # type: ignore[arg-type]
+    for key, child in zip(keys, structure.children()):
+        yield from _walk(child, (*path, key))
+
+
+def path_text(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path) or "the top"
+
+
+@lru_cache(maxsize=64)
+def match(
+    reference: Structure, other: Structure, names: tuple[str, str], none_is_wild: bool = False
+) -> list[int | None]:
+    """For each leaf of `reference`, where `other` has the one with that path.
+
+    With `none_is_wild`, a None in `other` stands for all below it, and these positions are None.
+    """
+    ours, theirs = paths_of(reference), paths_of(other)
+
+    def require(paths: Any, within: Any, has: int, what: str) -> None:
+        for path in paths:
+            wild = none_is_wild and has == 0
+            wild = wild and any(path[:depth] in theirs.nones for depth in range(len(path) + 1))
+            if path not in within and not wild:
+                raise MismatchError(
+                    f"{names[has]} has {what} at {path_text(path)}, but {names[1 - has]} does not. "
+                    "The trees must have the same keys."
+                )
+
+    require(ours.leaves, theirs.leaves, 0, "a value")
+    require(theirs.leaves, ours.leaves, 1, "a value")
+    if not none_is_wild:
+        require(ours.nones, theirs.nones, 0, "None")
+        require(theirs.nones, ours.nones, 1, "None")
+    return [theirs.leaves.get(path) for path in ours.leaves]
+
+
+class Forest:
+    """The members' trees. `tensors` lists their leaves in member 0's order, leaf by leaf."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        self._members = members
+        self._structures: list[Structure] = []
+        self._orders: list[list[Any] | None] = []
+        columns = []
+        for index, member in enumerate(members):
+            leaves, structure = flatten(member, f"member {index}")
+            self._structures.append(structure)
+            order = self._order(structure, ("member 0", f"member {index}"))
+            self._orders.append(order)
+            columns.append(leaves if order is None else [leaves[i] for i in order])
+        self.leaves = len(columns[0])
+        self.tensors = list(chain.from_iterable(zip(*columns)))
+
+    def _order(self, other: Structure, names: tuple[str, str], wild: bool = False) -> Any:
+        reference = self._structures[0]
+        return None if other == reference else match(reference, other, names, wild)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the members are no trees after all."""
+        return self._structures[0].is_leaf(strict=True)
+
+    def path(self, leaf: int) -> Path:
+        return list(paths_of(self._structures[0]).leaves)[leaf]
+
+    def path_text(self, leaf: int) -> str:
+        return path_text(self.path(leaf))
+
+    def entries(self, out: Any, name: str) -> list[Tensor | None]:
+        """One member's `out`, as an entry for each leaf."""
+        leaves, structure = flatten(out, name)
+        order = self._order(structure, ("the result", name), wild=True)
+        return leaves if order is None else [None if i is None else leaves[i] for i in order]
+
+    def build(self, member: int, leaves: Sequence[Tensor]) -> Any:
+        """A tree with that member's containers and key order."""
+        member = min(member, len(self._members) - 1)  # a lone sender's tree serves every receiver
+        if order := self._orders[member]:
+            placed = [None] * len(leaves)
+            for position, leaf in zip(order, leaves):
+                placed[position] = leaf
+            leaves = placed
+        return unflatten(self._structures[member], leaves, like=self._members[member])

@@ -1,0 +1,3 @@
+"""Groups of ranks."""
+
+__all__: list[str] = []

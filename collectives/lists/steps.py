@@ -1,0 +1,158 @@
+"""Turns leaves whose engines are chosen into the steps of a plan."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from collectives.calls.buckets import Bucket, fill_buckets, fits_in_bucket
+from collectives.calls.plan import Plan, Step, Wire, all_reads, all_writes
+from collectives.core.call import Call, Leaf
+from collectives.core.numbers import PYTHON, dtype_of_numbers, fold_numbers
+from collectives.core.specs import Tensor
+from collectives.core.weights import Weights
+from collectives.engines.host.engine import host_bytes
+from collectives.lists.choosing import Choice, Chooser, after_cast, narrowed, needs_cast
+from collectives.plugins.engine import Declined, Engine, Runner
+from collectives.plugins.local import Local
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def grouped(wires: Iterable[Wire], key: Callable[[Leaf], Key]) -> dict[Key, list[Wire]]:
+    """The wires by `key`, which is worked out once for each distinct leaf."""
+    groups: dict[Key, list[Wire]] = {}
+    group_of: dict[Leaf, list[Wire]] = {}
+    for wire in wires:
+        if (group := group_of.get(wire.leaf)) is None:
+            group = group_of[wire.leaf] = groups.setdefault(key(wire.leaf), [])
+        group.append(wire)
+    return groups
+
+
+def summary(wires: Sequence[Wire]) -> str:
+    leaf = wires[0].leaf
+    sources = dict.fromkeys(str(spec.device) for spec in leaf.sources)
+    targets = dict.fromkeys(str(spec.device) for spec in leaf.targets)
+    if len(wires) > 1:
+        return f"{len(wires)} leaves"
+    what = f"{leaf.op or ''} {leaf.dtype}{list(leaf.sources[0].shape)}".strip()
+    if sources == targets:
+        return f"{what} on {', '.join(sources)}"
+    return f"{what} from {', '.join(sources)} to {', '.join(targets)}"
+
+
+class StepWriter:
+    def __init__(self, chooser: Chooser, plan: Plan) -> None:
+        self.chooser, self.plan = chooser, plan
+
+    def write(self, call: Call, wires: Sequence[Wire], choices: Mapping[Leaf, Choice]) -> None:
+        def way(leaf: Leaf) -> tuple[Engine | None, str | None]:
+            engine = choices[leaf].engine
+            if engine is self.chooser.host:
+                return None if _stays_in_python(leaf) else engine, None
+            return engine, leaf.sources[0].device.backend
+
+        groups = grouped(wires, way)
+        if numbers := groups.pop((None, None), None):  # first, since they may yet fail
+            self._numbers(call, numbers)
+        for (engine, backend), group in groups.items():
+            assert engine is not None
+            if backend is None:
+                host = self.chooser.host.prepare(narrowed(call, [wire.leaf for wire in group]))
+                self._engine(engine, host, call, group)
+            else:
+                self._native(engine, self.chooser.backends[backend].local, call, group, choices)
+
+    def _native(
+        self,
+        engine: Engine,
+        local: Local | None,
+        call: Call,
+        wires: Sequence[Wire],
+        choices: Mapping[Leaf, Choice],
+    ) -> None:
+        runners = {wire.leaf: choices[wire.leaf].runner for wire in wires}
+        if local and "cast" not in engine.options:
+            runners |= {after_cast(leaf): runner for leaf, runner in runners.items()}
+            wires = [self._cast(local, wire) if needs_cast(wire.leaf) else wire for wire in wires]
+
+        alone: list[Wire] = []
+        if "trees" in engine.options and len(wires) > 1:
+            runner = engine.prepare(narrowed(call, [wire.leaf for wire in wires]))
+            if not isinstance(runner, Declined):
+                return self._engine(engine, runner, call, wires)
+        for key, group in grouped(wires, _bucket_key).items():
+            for bucket in fill_buckets(group) if key and local else [group]:
+                if not (key and local and self._bucket(engine, local, call, bucket)):
+                    alone += bucket
+        for wire in alone:
+            self._engine(engine, runners[wire.leaf], call, [wire])  # type: ignore[arg-type]
+        return None
+
+    def _engine(self, engine: Engine, runner: Runner, call: Call, wires: Sequence[Wire]) -> None:
+        crossing = 0
+        if engine is self.chooser.host:
+            crossing = sum(host_bytes(wire.leaf.sources + wire.leaf.targets) for wire in wires)
+        self.plan.add(
+            Step(call.operation, engine.name, summary(wires), crossing),
+            runner,
+            all_reads(wires),
+            all_writes(wires),
+            takes_out="out" in engine.options,
+            takes_weights=narrowed(call, [wire.leaf for wire in wires]).weighted,
+        )
+
+    def _cast(self, local: Local, wire: Wire) -> Wire:
+        dtype, slots = wire.leaf.dtype, self.plan.slots(len(wire.reads))
+        step = Step("cast", "device", f"to {dtype}")
+        self.plan.add(
+            step, lambda tensors: [local.cast(x, dtype) for x in tensors], wire.reads, slots
+        )
+        return Wire(after_cast(wire.leaf), slots, wire.writes)
+
+    def _bucket(self, engine: Engine, local: Local, call: Call, wires: Sequence[Wire]) -> bool:
+        if len(wires) < 2:
+            return False
+        bucket = Bucket(local, call, [wire.leaf for wire in wires])
+        leaf = bucket.call.leaf
+        runner = self.chooser.offer(engine, call, leaf)
+        if isinstance(runner, Declined):
+            return False
+        packed = Wire(leaf, self.plan.slots(len(leaf.sources)), self.plan.slots(len(leaf.targets)))
+        detail = summary(wires)
+        self.plan.add(Step("pack", "device", detail), bucket.pack, all_reads(wires), packed.reads)
+        self._engine(engine, runner, call, [packed])
+        self.plan.add(
+            Step("unpack", "device", detail), bucket.unpack, packed.writes, all_writes(wires)
+        )
+        return True
+
+    def _numbers(self, call: Call, wires: Sequence[Wire]) -> None:
+        leaves, width = [wire.leaf for wire in wires], len(wires[0].reads)
+        senders = [call.senders_to(receiver)[0] for receiver in call.receivers]
+
+        def run(values: Sequence[Tensor], weights: Weights | None = None) -> list[Tensor]:
+            results = []
+            for k, leaf in enumerate(leaves):
+                members = values[k * width : (k + 1) * width]
+                if leaf.op is None:
+                    results += [members[sender] for sender in senders]
+                else:
+                    results += [fold_numbers(leaf.op, members, leaf.dtype, weights)] * len(senders)
+            return results
+
+        step = Step(call.operation, "host", summary(wires))
+        self.plan.add(step, run, all_reads(wires), all_writes(wires), takes_weights=True)
+
+
+def _stays_in_python(leaf: Leaf) -> bool:
+    if leaf.devices != (PYTHON,) or leaf.stack:
+        return False
+    return leaf.dtype == dtype_of_numbers([source.dtype for source in leaf.sources], leaf.op)
+
+
+def _bucket_key(leaf: Leaf) -> Hashable:
+    """Equal for leaves that may share a bucket, and None for one that travels alone."""
+    if not fits_in_bucket(leaf) or needs_cast(leaf):
+        return None
+    devices = tuple(spec.device for spec in leaf.sources + leaf.targets)
+    return devices, leaf.op, leaf.op and leaf.dtype

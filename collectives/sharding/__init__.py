@@ -1,0 +1,3 @@
+"""Meshes and placements."""
+
+__all__: list[str] = []
