@@ -1,0 +1,119 @@
+"""JAX arrays, on any platform, and JAX's tracers."""
+
+import contextlib
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray, Tracer
+from jax.sharding import Sharding
+from numpy.typing import NDArray
+
+from collectives import Backend, Device, TensorSpec, UnsupportedError, as_dtype
+from collectives_jax.local import JaxLocal, is_64_bit
+from collectives_jax.names import TRACED, device_for, jax_device, our_device, sharding_for
+
+Upload = Callable[[NDArray[Any]], jax.Array]
+
+
+@lru_cache(maxsize=4096)
+def _spec(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> TensorSpec:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        raise UnsupportedError("it is a PRNG key. Pass jax.random.key_data(key).")
+    if sharding is None:
+        return TensorSpec(shape, as_dtype(dtype), TRACED, traced=True)
+    return TensorSpec(shape, as_dtype(dtype), device_for(sharding))
+
+
+def _direct_upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Upload:
+    """What JAX's public functions end in, without their checks: a quarter of their time."""
+    from jaxlib.xla_client import batched_device_put
+
+    aval, sharding, devices = ShapedArray(shape, dtype), sharding_for(device), [jax_device(device)]
+    return lambda array: batched_device_put(aval, sharding, [array], devices, True)  # type: ignore[arg-type,return-value]
+
+
+@cache
+def _direct_upload_works(device: Device) -> bool:
+    probe = np.arange(3, dtype=np.float32)
+    try:
+        result = _direct_upload(probe.shape, probe.dtype, device)(probe)
+    except (ImportError, TypeError):  # it is private, so another jaxlib may differ
+        return False
+    placed = result.committed and result.sharding == sharding_for(device)
+    return placed and np.array_equal(result, probe)
+
+
+@lru_cache(maxsize=4096)
+def _upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Upload:
+    if not device.spread and _direct_upload_works(device):
+        return _direct_upload(shape, dtype, device)
+    sharding = sharding_for(device)
+    return lambda array: jax.make_array_from_callback(
+        shape, sharding, lambda at: array[*at, ...], dtype
+    )
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    priority = -10
+    local = JaxLocal()
+
+    def version(self) -> str:
+        return jax.__version__
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, jax.Array | Tracer)
+
+    def describe(self, tensor: Any) -> TensorSpec:
+        if isinstance(tensor, Tracer):
+            return _spec(tensor.shape, tensor.dtype, None)
+        if tensor.is_deleted():
+            raise UnsupportedError("it has been deleted, or donated to a jitted function.")
+        return _spec(tensor.shape, tensor.dtype, tensor.sharding)
+
+    def devices(self) -> list[Device]:
+        found = list(jax.local_devices())
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+            found += jax.local_devices(backend="cpu")
+        return list(dict.fromkeys(map(our_device, found)))
+
+    def parse_device(self, value: object) -> Device | None:
+        if isinstance(value, Sharding):
+            return device_for(value)
+        if isinstance(value, str):  # JAX's name for CUDA devices is "gpu"
+            name = value.replace("jax:cuda", "jax:gpu")
+            return next((d for d in self.devices() if name in (str(d), f"jax:{d.kind}")), None)
+        return our_device(value) if isinstance(value, jax.Device) else None
+
+    def check_result(self, spec: TensorSpec) -> None:
+        if is_64_bit(spec.dtype) and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            raise UnsupportedError(
+                f"JAX would narrow {spec.dtype} to 32 bits. Turn on jax_enable_x64, or pass "
+                f'dtype="{jax.dtypes.canonicalize_dtype(spec.dtype)}" if narrowing is the aim.'
+            )
+
+    def synchronize(self, device: Device) -> None:
+        # JAX waits for arrays, not devices.
+        held = sharding_for(device).device_set
+        for array in jax.live_arrays(device.kind):
+            if not array.is_deleted() and array.sharding.device_set & held:
+                array.block_until_ready()
+
+    def wait(self, tensor: jax.Array) -> None:
+        tensor.block_until_ready()
+
+    def to_host(self, tensor: jax.Array) -> NDArray[Any]:
+        return np.asarray(tensor)
+
+    def start_download(self, tensor: jax.Array) -> Callable[[], NDArray[Any]]:
+        # JAX keeps a downloaded copy for as long as the array lives, so download a twin of it.
+        shards = [shard.data for shard in tensor.addressable_shards]
+        twin = jax.make_array_from_single_device_arrays(tensor.shape, tensor.sharding, shards)
+        twin.copy_to_host_async()
+        return lambda: np.asarray(twin)
+
+    def from_host(self, array: NDArray[Any], device: Device) -> jax.Array:
+        return _upload(array.shape, array.dtype, device)(array)

@@ -1,0 +1,177 @@
+"""Copies and arithmetic on JAX's devices, and on its tracers, whose placement is left to JAX."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import Tracer
+
+from collectives import Device, Local, ReduceOp, TensorSpec
+from collectives_jax.names import TRACED, sharding_for
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Elementwise, because XLA's reductions over an axis can drop NaN.
+_COMBINE: dict[ReduceOp, Callable[[Array, Array], Array]] = {
+    ReduceOp.SUM: lax.add,
+    ReduceOp.PROD: lax.mul,
+    ReduceOp.MIN: lax.min,
+    ReduceOp.MAX: lax.max,
+    ReduceOp.AND: lax.bitwise_and,
+    ReduceOp.OR: lax.bitwise_or,
+    ReduceOp.XOR: lax.bitwise_xor,
+}
+
+
+def is_64_bit(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == (16 if dtype.kind == "c" else 8)
+
+
+def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize < 4 and bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def bit_exact(move: Callable[..., Array], *arrays: Array) -> Array:
+    """Run `move` on integers, since XLA widens narrow floats to move them, and rewrites NaNs."""
+    dtype = arrays[0].dtype
+    if not is_narrow_float(dtype):
+        return move(*arrays)
+
+    @jax.custom_jvp
+    def moved(*arrays: Array) -> Array:
+        bits = [lax.bitcast_convert_type(x, f"uint{8 * dtype.itemsize}") for x in arrays]
+        return lax.bitcast_convert_type(move(*bits), dtype)
+
+    moved.defjvp(lambda primals, tangents: (moved(*primals), move(*tangents)))
+    return moved(*arrays)
+
+
+def _outside_callers_mesh(method: Function) -> Function:
+    """Under `jax.set_mesh`, JAX refuses to compute on arrays that are not on that whole mesh."""
+
+    @functools.wraps(method)
+    def apart(*args: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().empty or not _evaluating():
+            return method(*args)
+        with jax.set_mesh(None):
+            return method(*args)
+
+    return apart  # type: ignore[return-value]
+
+
+def _evaluating() -> bool:
+    """Whether operations run now, and are not being traced."""
+    state = jax.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(state == jax.core.get_opaque_trace_state())
+
+
+def _together(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Outside `jit`, a tracer wraps an array on some device, and JAX will not mix devices."""
+    if not any(isinstance(array, Tracer) for array in arrays):
+        return arrays
+    places = []
+    for array in arrays:
+        while isinstance(array, Tracer):
+            array = getattr(array, "primal", getattr(array, "val", None))  # type: ignore[assignment]
+        places.append(getattr(array, "sharding", None))
+    if None in places or len({frozenset(place.device_set) for place in places if place}) == 1:
+        return arrays
+    first = min(places[0].device_set, key=lambda device: device.id)  # type: ignore[union-attr]
+    return [jax.device_put(array, first) for array in arrays]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _extreme(op: ReduceOp, arrays: Sequence[Array]) -> Array:
+    return functools.reduce(_COMBINE[op], arrays)
+
+
+@_extreme.defjvp
+def _share_among_ties(op: ReduceOp, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    extreme = _extreme(op, primals[0])
+    wins = [((x == extreme) | jnp.isnan(x)).astype(x.dtype) for x in primals[0]]
+    return extreme, sum(t * (won / sum(wins)) for t, won in zip(tangents[0], wins))
+
+
+class JaxLocal(Local):
+    @_outside_callers_mesh
+    def copy(self, tensor: Array, device: Device) -> Array:
+        if isinstance(tensor, Tracer) or device is TRACED:
+            return tensor
+        with jax.core.eval_context():
+            return jnp.copy(self.move(tensor, device))
+
+    def move(self, tensor: Array, device: Device) -> Array:
+        if isinstance(tensor, Tracer) or device is TRACED:
+            return tensor
+        sharding = sharding_for(device)
+        if tensor.committed and tensor.sharding == sharding:
+            return tensor
+        with jax.core.eval_context():
+            return jax.device_put(tensor, sharding)  # type: ignore[no-any-return]
+
+    @_outside_callers_mesh
+    def slice(self, tensor: Array, dim: int, start: int, stop: int) -> Array:
+        return bit_exact(lambda x: lax.slice_in_dim(x, start, stop, axis=dim), tensor)
+
+    @_outside_callers_mesh
+    def concat(self, tensors: Sequence[Array], dim: int) -> Array:
+        joined = bit_exact(lambda *xs: lax.concatenate(xs, dim), *_together(tensors))
+        return jnp.copy(joined) if joined is tensors[0] else joined
+
+    @_outside_callers_mesh
+    def reshape(self, tensor: Array, shape: tuple[int, ...]) -> Array:
+        return bit_exact(lambda x: lax.reshape(x, shape), tensor)
+
+    @_outside_callers_mesh
+    def cast(self, tensor: Array, dtype: np.dtype[Any]) -> Array:
+        # An array made under jax.enable_x64 outlives it, and would be narrowed before the cast.
+        with jax.enable_x64(True) if is_64_bit(tensor.dtype) else contextlib.nullcontext():
+            return lax.convert_element_type(tensor, dtype)
+
+    @_outside_callers_mesh
+    def bitcast(self, flat: Array, dtype: np.dtype[Any]) -> Array:
+        if flat.dtype.kind == "b" or dtype.kind == "b":
+            return flat.astype(dtype)
+        if flat.dtype.kind == "c":
+            flat = jnp.stack([flat.real, flat.imag], axis=-1)
+        if dtype == np.uint8:
+            return lax.bitcast_convert_type(flat, dtype).ravel()
+        if dtype.kind == "c":
+            parts = self.bitcast(flat, np.finfo(dtype).dtype)
+            return lax.complex(parts[0::2], parts[1::2])
+        elements = flat if dtype.itemsize == 1 else flat.reshape(-1, dtype.itemsize)
+        return lax.bitcast_convert_type(elements, dtype)
+
+    @_outside_callers_mesh
+    def zeros(self, spec: TensorSpec) -> Array:
+        return self.move(jnp.zeros(spec.shape, spec.dtype), spec.device)
+
+    @_outside_callers_mesh
+    def fold(self, op: ReduceOp, tensors: Sequence[Array]) -> Array:
+        if op in (ReduceOp.MIN, ReduceOp.MAX) and jnp.issubdtype(tensors[0].dtype, jnp.floating):
+            return _extreme(op, list(tensors))
+        return functools.reduce(_COMBINE[op], tensors)
+
+    @_outside_callers_mesh
+    def divide(self, tensor: Array, divisor: float) -> Array:
+        if tensor.dtype.kind == "c":
+            return lax.complex(self.divide(tensor.real, divisor), self.divide(tensor.imag, divisor))
+        # XLA turns a division by one number into a product with its reciprocal, unless the
+        # divisor might differ from one element to the next.
+        held = lax.stop_gradient(tensor)
+        return tensor / jnp.where(held == held, divisor, held).astype(tensor.dtype)
+
+    def compile(self, function: Function) -> Function:
+        compiled = jax.jit(function)
+
+        @_outside_callers_mesh
+        def run(tensors: Any, *numbers: Any) -> Any:
+            return compiled(_together(tensors) if isinstance(tensors, list) else tensors, *numbers)
+
+        return run  # type: ignore[return-value]

@@ -1,0 +1,42 @@
+"""JAX's devices and shardings, to and from the library's devices."""
+
+from functools import lru_cache
+from typing import Any
+
+import jax
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from collectives import ArgumentError, Device, UnsupportedError
+
+TRACED = Device("jax", "traced")
+
+
+def our_device(device: Any) -> Device:
+    return Device("jax", device.platform, device.id)
+
+
+def device_for(sharding: Sharding) -> Device:
+    if not sharding.is_fully_addressable:
+        raise UnsupportedError(
+            "it is spread over other processes' devices. Pass its addressable shards."
+        )
+    first, *others = sharding.device_set
+    if others or sharding.memory_kind != first.default_memory().kind:
+        return Device("jax", first.platform, handle=sharding, spread=True)
+    return our_device(first)
+
+
+@lru_cache(maxsize=1024)
+def sharding_for(device: Device) -> Sharding:
+    return (
+        device.handle
+        if isinstance(device.handle, Sharding)
+        else SingleDeviceSharding(jax_device(device))
+    )
+
+
+def jax_device(device: Device) -> Any:
+    for candidate in () if device is TRACED else jax.local_devices(backend=device.kind):
+        if candidate.id == device.index:
+            return candidate
+    raise ArgumentError(f"'{device}' is not a device of this process.")

@@ -1,0 +1,22 @@
+"""The torch plugin. torch is imported only once the program has imported it, or names it."""
+
+from collectives import Backend, Engine, hookimpl
+
+
+@hookimpl
+def collectives_framework() -> str:
+    return "torch"
+
+
+@hookimpl
+def collectives_backends() -> list[Backend]:
+    from collectives_torch.backend import TorchBackend
+
+    return [TorchBackend()]
+
+
+@hookimpl
+def collectives_engines() -> list[Engine]:
+    from collectives_torch.nccl import NcclEngine
+
+    return [NcclEngine()]

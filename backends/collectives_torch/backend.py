@@ -1,0 +1,178 @@
+"""torch tensors, on any device."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch.autograd import forward_ad
+
+from collectives import (
+    ArgumentError,
+    Backend,
+    Device,
+    GradientError,
+    Memory,
+    TensorSpec,
+    UnsupportedError,
+)
+from collectives_torch import host
+from collectives_torch.autograd import TorchAutograd
+from collectives_torch.local import TorchLocal
+from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
+
+Slot = tuple[NDArray[Any], Callable[[], torch.Tensor]]
+
+
+@lru_cache(maxsize=4096)
+def _spec(shape: torch.Size, dtype: torch.dtype, device: torch.device, needs: bool) -> TensorSpec:
+    if device.type == "meta":
+        raise UnsupportedError("it is on the meta device, so it has no values. Materialise it.")
+    return TensorSpec(tuple(shape), numpy_dtype(dtype), our_device(device), needs)
+
+
+def _check_readable(tensor: torch.Tensor) -> None:
+    """Memory is read through raw addresses, so refuse every tensor that these do not describe."""
+    kind = type(tensor)
+    if kind is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedError("it is not initialised yet. Run its module once first.")
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedError(
+                f"it is a {kind.__name__}, which is not plain memory. Pass the tensor in it."
+            )
+    if tensor.is_nested:
+        raise UnsupportedError("it is a nested tensor. Pass its parts, from .unbind().")
+    if tensor.layout is not torch.strided:
+        raise UnsupportedError(f"it is sparse or opaque ({tensor.layout}). Use .to_dense().")
+    if tensor.is_quantized:
+        raise UnsupportedError("it is quantized. Use .dequantize().")
+    try:
+        held = tensor.untyped_storage().nbytes()
+        tensor.data_ptr()
+    except RuntimeError as error:
+        raise UnsupportedError(
+            "it has no memory of its own, as inside torch.func's transforms. Make the call "
+            "outside them; torch.autograd differentiates it."
+        ) from error
+    reach = tensor.numel()
+    if reach and not tensor.is_contiguous():
+        reach = 1 + sum(step * (length - 1) for step, length in zip(tensor.stride(), tensor.shape))
+    if reach and (tensor.storage_offset() + reach) * tensor.itemsize > held:
+        if not tensor._is_zerotensor():
+            raise UnsupportedError("its storage has been freed or shrunk, so its values are gone.")
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether the values are the conjugate or the negative of what the memory holds."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    priority = -10
+    local = TorchLocal()
+    autograd = TorchAutograd()
+
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def describe(self, tensor: torch.Tensor) -> TensorSpec:
+        _check_readable(tensor)
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise GradientError("it has a forward-mode tangent, which would be lost. Use backward.")
+        needs = tensor.requires_grad and torch.is_grad_enabled()
+        return _spec(tensor.shape, tensor.dtype, tensor.device, needs)
+
+    def devices(self) -> list[Device]:
+        found = [Device("torch", "cpu")]
+        if accelerator := torch.accelerator.current_accelerator(check_available=True):
+            count = torch.accelerator.device_count()
+            found += [Device("torch", accelerator.type, index) for index in range(count)]
+        return found
+
+    def parse_device(self, value: object) -> Device | None:
+        if not isinstance(value, torch.device):
+            return None
+        if value.type == "cuda" and value.index is None and torch.cuda.is_available():
+            value = torch.device("cuda", torch.cuda.current_device())
+        device = our_device(value)
+        if not device.on_host and device not in (known := self.devices()):
+            raise ArgumentError(
+                f"there is no device '{device}'. torch has {', '.join(map(str, known))}."
+            )
+        return device
+
+    def check_result(self, spec: TensorSpec) -> None:
+        dtype = torch_dtype(spec.dtype)
+        if spec.device.kind == "mps" and dtype in (torch.float64, torch.complex128):
+            raise UnsupportedError(f"{spec.device} has no {spec.dtype}. Pass dtype= to narrow it.")
+
+    def synchronize(self, device: Device) -> None:
+        if not device.on_host:
+            torch.accelerator.synchronize(torch_device(device))
+
+    def to_host(self, tensor: torch.Tensor) -> NDArray[Any]:
+        if not tensor.is_cpu or _is_lazy(tensor):
+            tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+        return host.view(tensor)
+
+    def start_download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+        if not tensor.is_cuda:
+            return super().start_download(tensor)
+        staging = _pinned(tensor.shape, tensor.dtype).copy_(tensor.detach(), non_blocking=True)
+        copied = torch.cuda.current_stream(tensor.device).record_event()
+
+        def wait() -> NDArray[Any]:
+            copied.synchronize()
+            return host.view(staging)
+
+        return wait
+
+    def from_host(self, array: NDArray[Any], device: Device) -> torch.Tensor:
+        staging, finish = self.allocator(TensorSpec(array.shape, array.dtype, device))()
+        staging[...] = array
+        return finish()
+
+    def allocator(self, spec: TensorSpec) -> Callable[[], Slot]:
+        def on_host() -> Slot:
+            tensor = host.empty(spec)
+            return host.view(tensor), lambda: tensor
+
+        def through_host() -> Slot:
+            # The pinned allocator keeps the memory until the current stream has read it.
+            cuda = spec.device.kind == "cuda"
+            staging = _pinned(spec.shape, torch_dtype(spec.dtype)) if cuda else host.empty(spec)
+            device = torch_device(spec.device)
+            return host.view(staging), lambda: staging.to(device, non_blocking=cuda)
+
+        return on_host if spec.device.on_host else through_host
+
+    def check_writable(self, tensor: torch.Tensor) -> None:
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            raise UnsupportedError(
+                "it is an inference tensor, which only inference_mode may write."
+            )
+        if tensor._is_zerotensor():
+            raise UnsupportedError("it is one of autograd's read-only zeros. Pass a clone.")
+
+    def write(self, out: torch.Tensor, value: torch.Tensor) -> None:
+        out.copy_(value)
+
+    def writable_view(self, out: torch.Tensor) -> NDArray[Any] | None:
+        if not out.is_cpu or _is_lazy(out):
+            return None
+        torch.autograd.graph.increment_version(out)
+        return host.view(out)
+
+    def memory(self, tensor: torch.Tensor) -> Memory | None:
+        address, size = tensor.data_ptr(), tensor.itemsize
+        return Memory(address, tuple([s * size for s in tensor.stride()])) if address else None
+
+
+def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
