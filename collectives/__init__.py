@@ -3,91 +3,90 @@
 import importlib as _importlib
 import typing as _typing
 
-from collectives.calls.plan import Explanation, Step
-from collectives.calls.tracing import CallRecord, Trace, trace
-from collectives.core.call import Call, Leaf
-from collectives.core.dtypes import as_dtype
-from collectives.core.errors import (
-    ArgumentError,
-    CollectiveError,
-    GradientError,
-    MismatchError,
-    OutOfRangeError,
-    PeerError,
-    PluginError,
-    RouteError,
-    UnsupportedError,
-)
-from collectives.core.reductions import ReduceOp
-from collectives.core.rules import split_sizes
-from collectives.core.specs import Device, TensorSpec
-from collectives.core.weights import Weights
-from collectives.engines.host.pool import pool
-from collectives.lists.dispatcher import Dispatcher, dispatch, emulated
-from collectives.lists.protocol import CollectiveOps
-from collectives.lists.tensors import empty, to_device
-from collectives.plugins.backend import Backend, Memory
-from collectives.plugins.devices import device_of, devices
-from collectives.plugins.engine import Declined, Engine
-from collectives.plugins.hooks import hookimpl
-from collectives.plugins.local import Autograd, Local
-from collectives.plugins.registry import register, unregister
+__version__ = "0.1.0"
+
+# Each name is imported when it is first used, so a program pays only for the parts that it uses.
+_HOMES = {
+    "calls.plan": "Explanation Step",
+    "calls.tracing": "CallRecord Trace trace",
+    "core.call": "Call Leaf",
+    "core.dtypes": "as_dtype",
+    "core.errors": (
+        "ArgumentError CollectiveError GradientError MismatchError OutOfRangeError "
+        "PeerError PluginError RouteError UnsupportedError"
+    ),
+    "core.reductions": "ReduceOp",
+    "core.rules": "split_sizes",
+    "core.specs": "Device TensorSpec",
+    "core.weights": "Weights",
+    "engines.host.pool": "pool",
+    "lists.dispatcher": "Dispatcher dispatch emulated",
+    "lists.protocol": "CollectiveOps",
+    "lists.tensors": "empty to_device",
+    "plugins.backend": "Backend Memory",
+    "plugins.devices": "device_of devices",
+    "plugins.engine": "Declined Engine",
+    "plugins.hooks": "hookimpl",
+    "plugins.local": "Autograd Local",
+    "plugins.registry": "register unregister",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 if _typing.TYPE_CHECKING:
+    from collectives.calls.plan import Explanation as Explanation
+    from collectives.calls.plan import Step as Step
+    from collectives.calls.tracing import CallRecord as CallRecord
+    from collectives.calls.tracing import Trace as Trace
+    from collectives.calls.tracing import trace as trace
+    from collectives.core.call import Call as Call
+    from collectives.core.call import Leaf as Leaf
+    from collectives.core.dtypes import as_dtype as as_dtype
+    from collectives.core.errors import ArgumentError as ArgumentError
+    from collectives.core.errors import CollectiveError as CollectiveError
+    from collectives.core.errors import GradientError as GradientError
+    from collectives.core.errors import MismatchError as MismatchError
+    from collectives.core.errors import OutOfRangeError as OutOfRangeError
+    from collectives.core.errors import PeerError as PeerError
+    from collectives.core.errors import PluginError as PluginError
+    from collectives.core.errors import RouteError as RouteError
+    from collectives.core.errors import UnsupportedError as UnsupportedError
+    from collectives.core.reductions import ReduceOp as ReduceOp
+    from collectives.core.rules import split_sizes as split_sizes
+    from collectives.core.specs import Device as Device
+    from collectives.core.specs import TensorSpec as TensorSpec
+    from collectives.core.weights import Weights as Weights
+    from collectives.engines.host.pool import pool as pool
     from collectives.groups import *  # noqa: F403
+    from collectives.lists.dispatcher import Dispatcher as Dispatcher
+    from collectives.lists.dispatcher import dispatch as dispatch
+    from collectives.lists.dispatcher import emulated as emulated
+    from collectives.lists.protocol import CollectiveOps as CollectiveOps
+    from collectives.lists.tensors import empty as empty
+    from collectives.lists.tensors import to_device as to_device
+    from collectives.plugins.backend import Backend as Backend
+    from collectives.plugins.backend import Memory as Memory
+    from collectives.plugins.devices import device_of as device_of
+    from collectives.plugins.devices import devices as devices
+    from collectives.plugins.engine import Declined as Declined
+    from collectives.plugins.engine import Engine as Engine
+    from collectives.plugins.hooks import hookimpl as hookimpl
+    from collectives.plugins.local import Autograd as Autograd
+    from collectives.plugins.local import Local as Local
+    from collectives.plugins.registry import register as register
+    from collectives.plugins.registry import unregister as unregister
     from collectives.sharding import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
-        """Groups and sharding load on first use, which keeps `import collectives` quick."""
-        for package in () if name.startswith("_") else ("groups", "sharding"):
-            module = _importlib.import_module(f"{__name__}.{package}")
-            if name in module.__all__:
-                return getattr(module, name)
+        for home in (
+            [_HOME_OF[name]]
+            if name in _HOME_OF
+            else ()
+            if name.startswith("_")
+            else ("groups", "sharding")
+        ):
+            module = _importlib.import_module(f"{__name__}.{home}")
+            if name in _HOME_OF or name in module.__all__:
+                globals()[name] = value = getattr(module, name)
+                return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-__version__ = "0.1.0"
-
-__all__ = [
-    "ArgumentError",
-    "Autograd",
-    "Backend",
-    "Call",
-    "CallRecord",
-    "CollectiveError",
-    "CollectiveOps",
-    "Declined",
-    "Device",
-    "Dispatcher",
-    "Engine",
-    "Explanation",
-    "GradientError",
-    "Leaf",
-    "Local",
-    "Memory",
-    "MismatchError",
-    "OutOfRangeError",
-    "PeerError",
-    "PluginError",
-    "ReduceOp",
-    "RouteError",
-    "Step",
-    "TensorSpec",
-    "Trace",
-    "UnsupportedError",
-    "Weights",
-    "as_dtype",
-    "device_of",
-    "devices",
-    "dispatch",
-    "empty",
-    "emulated",
-    "hookimpl",
-    "pool",
-    "register",
-    "split_sizes",
-    "to_device",
-    "trace",
-    "unregister",
-]

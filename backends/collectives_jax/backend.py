@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.sharding import Sharding
@@ -20,7 +21,7 @@ Upload = Callable[[NDArray[Any]], jax.Array]
 
 @lru_cache(maxsize=4096)
 def _spec(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> TensorSpec:
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         raise UnsupportedError("it is a PRNG key. Pass jax.random.key_data(key).")
     if sharding is None:
         return TensorSpec(shape, as_dtype(dtype), TRACED, traced=True)
@@ -32,7 +33,7 @@ def _direct_upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device)
     from jaxlib.xla_client import batched_device_put
 
     aval, sharding, devices = ShapedArray(shape, dtype), sharding_for(device), [jax_device(device)]
-    return lambda array: batched_device_put(aval, sharding, [array], devices, True)  # type: ignore[arg-type,return-value]
+    return lambda array: batched_device_put(aval, sharding, [array], devices, True)
 
 
 @cache
@@ -51,9 +52,11 @@ def _upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Upl
     if not device.spread and _direct_upload_works(device):
         return _direct_upload(shape, dtype, device)
     sharding = sharding_for(device)
-    return lambda array: jax.make_array_from_callback(
-        shape, sharding, lambda at: array[*at, ...], dtype
-    )
+
+    def upload(array: Any) -> jax.Array:
+        return jax.make_array_from_callback(shape, sharding, lambda at: array[at], dtype)
+
+    return upload
 
 
 class JaxBackend(Backend):
@@ -89,7 +92,7 @@ class JaxBackend(Backend):
         return our_device(value) if isinstance(value, jax.Device) else None
 
     def check_result(self, spec: TensorSpec) -> None:
-        if is_64_bit(spec.dtype) and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        if is_64_bit(spec.dtype) and not jax.enable_x64.value:
             raise UnsupportedError(
                 f"JAX would narrow {spec.dtype} to 32 bits. Turn on jax_enable_x64, or pass "
                 f'dtype="{jax.dtypes.canonicalize_dtype(spec.dtype)}" if narrowing is the aim.'
@@ -104,6 +107,9 @@ class JaxBackend(Backend):
 
     def wait(self, tensor: jax.Array) -> None:
         tensor.block_until_ready()
+
+    def thread_state(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
+        return partial(jax.enable_x64, jax.enable_x64.value)
 
     def to_host(self, tensor: jax.Array) -> NDArray[Any]:
         return np.asarray(tensor)

@@ -5,7 +5,7 @@ Under `jit`, it serves what a device cannot: `deterministic=True`, and weighted 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from collectives import Call, Declined, Engine, ReduceOp, Weights, dispatch, emulated
+from collectives_jax.local import together
 
 
 class CallbackEngine(Engine):
@@ -55,8 +56,8 @@ def _run(call: Call, tensors: Sequence[Array], weights: Weights | None = None) -
             _, tangent = jax.jvp(lambda *xs: dispatch.reduce(xs, **options), primals, tangents)
             return fold(*primals), tangent
 
-    total = fold(*tensors)
+    total = fold(*together(tensors))
     if leaf.split_dim is None:
         return [total] * len(leaf.targets)
     ends = [0, *accumulate(leaf.sizes[0])]
-    return [lax.slice_in_dim(total, a, b, axis=leaf.split_dim) for a, b in zip(ends, ends[1:])]
+    return [lax.slice_in_dim(total, a, b, axis=leaf.split_dim) for a, b in pairwise(ends)]

@@ -82,7 +82,7 @@ class _Runner:
             results = [held[self._devices[member]] for member in self._receivers]
             return [_local.reshape(x, ()) for x in results] if self._scalar_results else results
 
-    def _shards(self, tensors: Sequence[Array]) -> list[Array]:
+    def _shards(self, tensors: Sequence[Any]) -> list[Array]:
         shards = [
             x if x.committed else _local.move(x, home) for x, home in zip(tensors, self._homes)
         ]

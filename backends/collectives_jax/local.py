@@ -71,7 +71,16 @@ def _evaluating() -> bool:
         return bool(state == jax.core.get_opaque_trace_state())
 
 
-def _together(arrays: Sequence[Array]) -> Sequence[Array]:
+def _row_major(array: Any) -> Any:
+    """`jax.device_put` copies a CPU array's memory without its layout, which scrambles it."""
+    if isinstance(array, Tracer) or array.ndim < 2:
+        return array
+    layout = array.format.layout
+    plain = layout is None or layout.major_to_minor == tuple(range(array.ndim))
+    return array if plain else jnp.copy(array)
+
+
+def together(arrays: Sequence[Array]) -> Sequence[Array]:
     """Outside `jit`, a tracer wraps an array on some device, and JAX will not mix devices."""
     if not any(isinstance(array, Tracer) for array in arrays):
         return arrays
@@ -83,7 +92,7 @@ def _together(arrays: Sequence[Array]) -> Sequence[Array]:
     if None in places or len({frozenset(place.device_set) for place in places if place}) == 1:
         return arrays
     first = min(places[0].device_set, key=lambda device: device.id)  # type: ignore[union-attr]
-    return [jax.device_put(array, first) for array in arrays]
+    return [jax.device_put(jnp.copy(array), first) for array in arrays]  # see _row_major
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -92,7 +101,7 @@ def _extreme(op: ReduceOp, arrays: Sequence[Array]) -> Array:
 
 
 @_extreme.defjvp
-def _share_among_ties(op: ReduceOp, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _share_among_ties(op: ReduceOp, primals: Any, tangents: Any) -> tuple[Array, Any]:
     extreme = _extreme(op, primals[0])
     wins = [((x == extreme) | jnp.isnan(x)).astype(x.dtype) for x in primals[0]]
     return extreme, sum(t * (won / sum(wins)) for t, won in zip(tangents[0], wins))
@@ -104,8 +113,9 @@ class JaxLocal(Local):
         if isinstance(tensor, Tracer) or device is TRACED:
             return tensor
         with jax.core.eval_context():
-            return jnp.copy(self.move(tensor, device))
+            return self.move(jnp.copy(self.move(tensor, device)), device)
 
+    @_outside_callers_mesh
     def move(self, tensor: Array, device: Device) -> Array:
         if isinstance(tensor, Tracer) or device is TRACED:
             return tensor
@@ -113,7 +123,7 @@ class JaxLocal(Local):
         if tensor.committed and tensor.sharding == sharding:
             return tensor
         with jax.core.eval_context():
-            return jax.device_put(tensor, sharding)  # type: ignore[no-any-return]
+            return jax.device_put(_row_major(tensor), sharding)  # type: ignore[no-any-return]
 
     @_outside_callers_mesh
     def slice(self, tensor: Array, dim: int, start: int, stop: int) -> Array:
@@ -121,7 +131,7 @@ class JaxLocal(Local):
 
     @_outside_callers_mesh
     def concat(self, tensors: Sequence[Array], dim: int) -> Array:
-        joined = bit_exact(lambda *xs: lax.concatenate(xs, dim), *_together(tensors))
+        joined = bit_exact(lambda *xs: lax.concatenate(xs, dim), *together(tensors))
         return jnp.copy(joined) if joined is tensors[0] else joined
 
     @_outside_callers_mesh
@@ -172,6 +182,6 @@ class JaxLocal(Local):
 
         @_outside_callers_mesh
         def run(tensors: Any, *numbers: Any) -> Any:
-            return compiled(_together(tensors) if isinstance(tensors, list) else tensors, *numbers)
+            return compiled(together(tensors) if isinstance(tensors, list) else tensors, *numbers)
 
         return run  # type: ignore[return-value]

@@ -20,7 +20,8 @@ def device_for(sharding: Sharding) -> Device:
         raise UnsupportedError(
             "it is spread over other processes' devices. Pass its addressable shards."
         )
-    first, *others = sharding.device_set
+    devices: set[Any] = sharding.device_set
+    first, *others = devices
     if others or sharding.memory_kind != first.default_memory().kind:
         return Device("jax", first.platform, handle=sharding, spread=True)
     return our_device(first)

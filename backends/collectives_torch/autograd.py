@@ -41,7 +41,11 @@ class TorchAutograd(Autograd):
         backward: Backward,
         saved: Sequence[Tensor],
     ) -> list[Tensor]:
-        return list(Collective.apply(forward, backward, len(inputs), *inputs, *saved))
+        if not inputs:  # a rank that only receives must still take part in the backward pass
+            anchor = torch.empty(0, device="cpu", requires_grad=True)
+            return self.attach([anchor], forward, lambda *given: [*backward(*given), None], saved)
+        apply: Any = Collective.apply
+        return list(apply(forward, backward, len(inputs), *inputs, *saved))
 
     def partials(self, op: ReduceOp, tensors: Sequence[Tensor]) -> list[Tensor]:
         if op is ReduceOp.PROD:

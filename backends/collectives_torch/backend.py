@@ -1,6 +1,7 @@
 """torch tensors, on any device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -116,6 +117,21 @@ class TorchBackend(Backend):
         if not device.on_host:
             torch.accelerator.synchronize(torch_device(device))
 
+    def thread_state(self) -> Callable[[], AbstractContextManager[object]]:
+        inference, recording = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+        @contextmanager
+        def same_state() -> Iterator[None]:
+            with (
+                torch.inference_mode(inference),
+                torch.set_grad_enabled(recording),
+                torch.cuda.stream(stream) if stream else nullcontext(),
+            ):
+                yield
+
+        return same_state
+
     def to_host(self, tensor: torch.Tensor) -> NDArray[Any]:
         if not tensor.is_cpu or _is_lazy(tensor):
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
@@ -124,7 +140,9 @@ class TorchBackend(Backend):
     def start_download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
         if not tensor.is_cuda:
             return super().start_download(tensor)
-        staging = _pinned(tensor.shape, tensor.dtype).copy_(tensor.detach(), non_blocking=True)
+        # torch would apply a lazy sign on the host, before the copy has landed there.
+        source = tensor.detach().resolve_conj().resolve_neg()
+        staging = _pinned(tensor.shape, tensor.dtype).copy_(source, non_blocking=True)
         copied = torch.cuda.current_stream(tensor.device).record_event()
 
         def wait() -> NDArray[Any]:

@@ -42,7 +42,6 @@ def adjoint_request(call: Call, leaf: Leaf, devices: Sequence[Device]) -> Reques
         sizes=sizes,
         devices=tuple(devices) if row.senders == "one" else (),
         offset=-call.offset,
-        wrap=call.wrap,
         deterministic=call.deterministic,
     )
 
@@ -105,6 +104,8 @@ class Recording:
         tensors: Sequence[Tensor],
         weights: Weights | None,
     ) -> list[Tensor]:
+        if not self._leaves:
+            return forward()
         results: list[Tensor] = []
 
         def differentiable_results() -> list[Tensor]:
@@ -143,7 +144,7 @@ class Recording:
 
         local, inputs = self._local, []
         for _, leaf in self._leaves:
-            received = {member: next(results) for member in adjoint.receivers}
+            received = [next(results) for _ in leaf.sources]
             wide, partials = accumulator(leaf.dtype), None
             if leaf.op in NONLINEAR:
                 members = [local.cast(next(values), leaf.dtype) for _ in leaf.sources]
@@ -151,10 +152,6 @@ class Recording:
                 partials = self._autograd.partials(leaf.op, members)
             for member, source in enumerate(leaf.sources):
                 if not source.needs_gradient:
-                    continue
-                ignored = weights and leaf.op is ReduceOp.MEAN and not weights.given[member]
-                if ignored or member not in received:
-                    inputs.append(local.zeros(source))
                     continue
                 gradient = local.reshape(local.move(received[member], source.device), source.shape)
                 if partials:
@@ -173,7 +170,7 @@ class Recording:
             member: next(given) if self._ours(target) else self._local.zeros(self._stand_in(target))
             for member, target in zip(self._call.receivers, leaf.targets)
         }
-        if row_of(self._call).senders == "neighbour":
+        if row_of(self._call).senders == "neighbour":  # whose adjoint always wraps
             for member in set(range(self._call.members)) - set(gradients):
                 spec = self._stand_in(leaf.sources[member])._replace(dtype=leaf.dtype)
                 gradients[member] = self._local.zeros(spec)

@@ -38,7 +38,10 @@ class Destination:
             columns = (forest.entries(each, self._name(i)) for i, each in enumerate(self._given))
             self.entries = list(chain.from_iterable(zip(*columns)))
         step = len(self._receivers)
-        self._complete = [all(e is not None for e in self.entries[i::step]) for i in range(step)]
+        self._complete = [
+            all(entry is not None for entry in [given, *self.entries[position::step]])
+            for position, given in enumerate(self._given)
+        ]
         self._numbers = []
         for index, entry in enumerate(self.entries):
             if type(entry) in NUMBER_DTYPES:
@@ -79,7 +82,7 @@ class Destination:
         assembled = assemble(self._call, self._forest, results)
         if self._forest is not None and not self._rooted:
             for member, given, complete in zip(self._receivers, self._given, self._complete):
-                if complete and given is not None:
+                if complete:
                     assembled[member] = given
         return assembled
 

@@ -12,6 +12,7 @@ class CallRecord:
 
     `bytes` is the size of the tensors passed in, and `host_bytes` is as in `Explanation`.
     `seconds` is the time until the call returned, which does not wait for an accelerator.
+    `received` is, in a group, the bytes that this rank got from others.
     """
 
     operation: str
@@ -21,6 +22,7 @@ class CallRecord:
     bytes: int
     host_bytes: int
     seconds: float
+    received: int = 0
 
 
 class Trace(list[CallRecord]):
@@ -37,7 +39,7 @@ class Trace(list[CallRecord]):
 def table(rows: Sequence[Sequence[str]], right_aligned: Sequence[int] = ()) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     pads = [str.rjust if i in right_aligned else str.ljust for i in range(len(widths))]
-    lines = ("  ".join(pad(*cell) for pad, *cell in zip(pads, row, widths)) for row in rows)
+    lines = ("  ".join(pad(x, width) for pad, x, width in zip(pads, row, widths)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
 
 

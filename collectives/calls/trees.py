@@ -1,8 +1,8 @@
 """Members that are trees: their leaves matched by key, and results put back in their shape."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,7 +23,8 @@ _registering = fork_safe_lock()
 def flatten(tree: Any, owner: str) -> tuple[list[Tensor], Structure]:
     """The leaves of `tree`, None apart, and its structure. `owner` names it in errors."""
     try:
-        if _is_container(type(tree)):
+        kind: Any = type(tree)
+        if _is_container(kind):
             _inspect(tree, [], owner)
         return optree.tree_flatten(tree, namespace=NAMESPACE)
     except RecursionError as error:
@@ -53,25 +54,27 @@ def _inspect(node: Any, ancestors: list[int], owner: str) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _is_container(kind: type) -> bool:
+def _is_container(kind: Any) -> bool:
     """Also teaches optree each new kind of mapping, which it would take for a leaf."""
     if kind in (dict, list, tuple, OrderedDict, defaultdict, deque):
         return True
     if not issubclass(kind, Mapping):
         return optree.is_namedtuple_class(kind)
     with _registering:
-        if optree.register_pytree_node.get(kind, namespace=NAMESPACE) is None:  # type: ignore[attr-defined]
+        if optree.register_pytree_node.get(kind, namespace=NAMESPACE) is None:
             optree.register_pytree_node(
-                kind,  # type: ignore[arg-type]
-                lambda mapping: (list(mapping.values()), tuple(mapping), tuple(mapping)),  # type: ignore[attr-defined]
-                lambda keys, values: _rebuild(kind, dict(zip(keys, values))),  # type: ignore[arg-type]
-                namespace=NAMESPACE,
+                kind, _take_apart, partial(_rebuild, kind), namespace=NAMESPACE
             )
     return True
 
 
-def _rebuild(kind: Any, items: dict[Any, Any]) -> Any:
+def _take_apart(mapping: Any) -> Any:
+    return list(mapping.values()), tuple(mapping), tuple(mapping)
+
+
+def _rebuild(kind: Any, keys: Any, values: Iterable[Any]) -> Any:
     """A mapping of that class if it can be made from a dict, and otherwise the dict."""
+    items = dict(zip(keys, values))
     try:
         mapping = kind(items)
         return mapping if mapping.keys() == items.keys() else items

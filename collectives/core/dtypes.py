@@ -46,7 +46,8 @@ def _named(name: str) -> DType:
     if name in _ML_FLOATS:
         import ml_dtypes  # only when needed: some releases take two seconds to import
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar_type: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar_type)
     return np.dtype(name)
 
 
@@ -60,7 +61,7 @@ def as_dtype(value: object) -> DType:
     name = _SHORT_NAMES.get(name, name)
     if name not in _KINDS:
         raise UnsupportedError(
-            f"the dtype {value!r} is not supported. Use bool, an 8- to 64-bit integer, "
+            f"the dtype {name} is not supported. Use bool, an 8- to 64-bit integer, "
             "a float8, bfloat16, float16, float32, float64, complex64 or complex128."
         )
     return _named(name)

@@ -153,13 +153,14 @@ class _Rules:
     def _check_spread(self, sources: Specs) -> None:
         if not self.row.splits and self.row.combine != "join":
             return
-        for device in (*(source.device for source in sources), *self.request.devices):
-            if device.spread:
-                raise UnsupportedError(
-                    f"a tensor on {device} is spread over several devices, and this operation "
-                    "changes its shape, so the result has no layout to keep. Move it to one "
-                    f"device first, or pass its shards as the {self.noun}s."
-                )
+        for devices in ([source.device for source in sources], self.request.devices):
+            for member, device in enumerate(devices):
+                if device.spread:
+                    raise UnsupportedError(
+                        f"{self.noun} {member} ({device}) is spread over several devices, and this "
+                        "operation changes its shape, so the result has no layout to keep. Move it "
+                        f"to one device first, or pass its shards as the {self.noun}s."
+                    )
 
     def _check_shapes(self, sources: Specs, free_dim: int | None) -> None:
         def fixed(shape: Shape) -> list[int | None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
+from math import prod
 
 import numpy as np
 
@@ -41,6 +42,22 @@ class DeviceEngine(Engine):
             if call.weighted or call.members > _MOST_MEMBERS_IN_INT_MEAN:
                 return Declined("this mean of integers is exact only with the host's big integers")
         return _Runner(backend.local, call, leaf)
+
+
+def bytes_to_and_from_host(call: Call, leaf: Leaf) -> int:
+    """What crosses where some members are in host memory and others are not."""
+    if len({device.on_host for device in leaf.devices}) == 1 or leaf.targets[0].traced:
+        return 0
+    receiving, total = list(zip(call.receivers, leaf.targets)), 0
+    if leaf.op and leaf.split_dim is None:  # folded on the first receiver, and copied out
+        first = leaf.targets[0].device
+        total = sum(spec.nbytes for spec in leaf.targets if spec.device.on_host != first.on_host)
+        del receiving[1:]
+    for receiver, target in receiving:
+        for sender in call.senders_to(receiver):
+            if leaf.sources[sender].device.on_host != target.device.on_host:
+                total += prod(piece_shape(leaf, sender, receiver)) * leaf.dtype.itemsize
+    return total
 
 
 class _Runner:

@@ -67,7 +67,7 @@ class Chooser:
     def native(self, call: Call, leaf: Leaf) -> Choice | Declined:
         """The first engine that takes a leaf of one backend, without a trip through the host."""
         (backend,) = backends_of(leaf)
-        declines = []
+        declines: list[str] = []
         for engine in self._engines:
             if engine is self.host:
                 specs = leaf.sources + leaf.targets

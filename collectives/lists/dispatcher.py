@@ -1,12 +1,10 @@
 """`Dispatcher`: checks the arguments of each operation, and hands it to the pipeline."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from collectives.calls.entry import entry_point
-from collectives.calls.pipeline import Pipeline
-from collectives.calls.plan import Explanation
 from collectives.core.dtypes import as_dtype
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.operations import OPERATIONS
@@ -21,8 +19,10 @@ from collectives.core.request import (
     parse_sizes,
 )
 from collectives.lists.protocol import CollectiveOps
-from collectives.lists.routing import plan_call
 from collectives.plugins.devices import parse_devices
+
+if TYPE_CHECKING:
+    from collectives.calls.plan import Explanation
 
 
 class Dispatcher(CollectiveOps):
@@ -35,7 +35,14 @@ class Dispatcher(CollectiveOps):
         self._engines = None if engines is None else tuple(parse_list(engines, "engines"))
         if self._engines == () or not all(isinstance(name, str) for name in self._engines or ()):
             raise ArgumentError(f"engines must name at least one engine, but is {engines!r}.")
-        self._run = Pipeline(partial(plan_call, self._engines)).run
+
+    @cached_property
+    def _run(self) -> Callable[..., list[Any]]:
+        # Imported by the first call, which keeps importing the library quick.
+        from collectives.calls.pipeline import Pipeline
+        from collectives.lists.routing import plan_call
+
+        return Pipeline(partial(plan_call, self._engines)).run
 
     def __repr__(self) -> str:
         return f"Dispatcher(engines={self._engines and list(self._engines)})"
@@ -43,7 +50,7 @@ class Dispatcher(CollectiveOps):
     def __reduce__(self) -> tuple[type["Dispatcher"], tuple[object]]:
         return Dispatcher, (self._engines,)
 
-    def explain(self, operation: str, /, *args: Any, **kwargs: Any) -> Explanation:
+    def explain(self, operation: str, /, *args: Any, **kwargs: Any) -> "Explanation":
         """How a call with these arguments would run, and why. It checks them, and runs nothing.
 
         >>> print(dispatch.explain("all_reduce", [torch.ones(2), np.ones(2, "f4")], op="mean"))

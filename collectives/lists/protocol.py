@@ -13,7 +13,7 @@ class CollectiveOps(Protocol):
     A member is a tensor, a Python number, or a tree of them. Result `i` has member `i`'s framework,
     device and dtype, and memory of its own; inputs are never changed. These arguments recur:
 
-    - `out` receives the results, and is returned. It may be the inputs. None in it means "allocate".
+    - `out` receives the results and is returned. It may be the inputs; None in it is allocated.
     - `dtype` casts every member first.
     - `route` is `"auto"`, `"native"` (raise rather than emulate) or `"emulated"`.
     - `weights` goes with `op="mean"`. A member of weight 0 is ignored.

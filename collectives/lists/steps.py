@@ -9,6 +9,7 @@ from collectives.core.call import Call, Leaf
 from collectives.core.numbers import PYTHON, dtype_of_numbers, fold_numbers
 from collectives.core.specs import Tensor
 from collectives.core.weights import Weights
+from collectives.engines.device import DeviceEngine, bytes_to_and_from_host
 from collectives.engines.host.engine import host_bytes
 from collectives.lists.choosing import Choice, Chooser, after_cast, narrowed, needs_cast
 from collectives.plugins.engine import Declined, Engine, Runner
@@ -92,6 +93,8 @@ class StepWriter:
         crossing = 0
         if engine is self.chooser.host:
             crossing = sum(host_bytes(wire.leaf.sources + wire.leaf.targets) for wire in wires)
+        elif isinstance(engine, DeviceEngine):
+            crossing = sum(bytes_to_and_from_host(call, wire.leaf) for wire in wires)
         self.plan.add(
             Step(call.operation, engine.name, summary(wires), crossing),
             runner,

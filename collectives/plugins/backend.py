@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
 
 from collectives.core.dtypes import Array
@@ -72,6 +73,10 @@ class Backend(ABC):
     def wait(self, tensor: Tensor) -> None:
         """Wait until the values of `tensor` have been computed."""
         self.synchronize(self.describe(tensor).device)
+
+    def thread_state(self) -> Callable[[], AbstractContextManager[object]]:
+        """Capture this thread's modes and streams, for a thread that carries on its work."""
+        return nullcontext
 
     def start_download(self, tensor: Tensor) -> Callable[[], Array]:
         """Begin `to_host` for a tensor off the host, and return a function that waits for it."""

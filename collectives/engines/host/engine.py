@@ -34,7 +34,7 @@ class HostEngine(Engine):
 
         def run(
             tensors: Sequence[Tensor], out: Out = None, weights: Weights | None = None
-        ) -> list[Tensor]:
+        ) -> Sequence[Tensor]:
             return deliver(read(tensors), out, weights)
 
         return run

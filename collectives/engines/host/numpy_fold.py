@@ -41,7 +41,8 @@ def run_exchange(
 
 def _view(arrays: Sequence[Array], piece: Piece) -> Array:
     """The piece without its dims of length 1, but with at least one dim."""
-    return np.atleast_1d(arrays[piece.array][(*piece.slices, ...)].squeeze())
+    index: Any = (*piece.slices, ...)
+    return np.atleast_1d(arrays[piece.array][index].squeeze())
 
 
 def _blocks(shape: Shape) -> Iterator[tuple[Any, ...]]:
@@ -109,4 +110,4 @@ def _integer_mean(terms: Sequence[Array], weights: Weights | None) -> Array:
     exact = np.int64 if largest * divisor < 2**63 else object
     total: Any = sum(term.astype(exact) * factor for term, factor in zip(terms, factors))
     quotient = abs(total) // divisor
-    return np.where(total < 0, -quotient, quotient).astype(dtype)
+    return np.asarray(np.where(total < 0, -quotient, quotient), dtype)
