@@ -1,0 +1,68 @@
+"""Every example in the docstrings, the README and the manual runs."""
+
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import collectives
+from tests.support.scripts import run_python
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [
+    ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    for root, pattern in [(ROOT, "collectives/**/*.py"), (ROOT / "backends", "**/*.py")]
+    for path in sorted(root.glob(pattern))
+    if ">>>" in path.read_text()
+]
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    scope = {"collectives": collectives, "dispatch": collectives.dispatch}
+    scope |= {"np": np, "torch": torch, "jax": jax, "jnp": jnp}
+    failed, tried = doctest.testmod(importlib.import_module(name), globs=scope, optionflags=FLAGS)
+    assert tried
+    assert not failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_blocks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, scope = page.read_text(), {"__name__": "__main__"}
+    for block in re.finditer(r"^```py(?:thon|con)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        source, line = block[1], text.count("\n", 0, block.start(1))
+        if source.startswith(">>>"):
+            session = doctest.DocTestParser().get_doctest(source, scope, page.name, str(page), line)
+            assert (
+                not doctest.DocTestRunner(optionflags=FLAGS).run(session, clear_globs=False).failed
+            )
+            scope.update(session.globs)
+        else:
+            exec(compile("\n" * line + source, str(page), "exec"), scope)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_demo():
+    output = run_python((ROOT / "examples/demo.py").read_text()).stdout
+    assert output.count("-> [111.0, 222.0]") == 12
+    assert "mixed: emulated, on the host engine" in output
+    assert "JAX: native, on the lax engine" in output
