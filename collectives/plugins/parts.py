@@ -14,11 +14,13 @@ from collectives.plugins import hooks
 from collectives.plugins.backend import Backend
 from collectives.plugins.engine import OPTIONS, Engine
 from collectives.plugins.local import Autograd, Local
+from collectives.plugins.transport import Transport
 
 
 class Parts(NamedTuple):
     backends: tuple[Backend, ...] = ()
     engines: tuple[Engine, ...] = ()
+    transports: tuple[Transport, ...] = ()
 
 
 class Hooks:
@@ -44,12 +46,19 @@ class Hooks:
         return answers[0] if answers else None
 
     def parts(self) -> Parts:
-        parts = Parts(self._ask("backends", Backend), self._ask("engines", Engine))
+        backends, engines = self._ask("backends", Backend), self._ask("engines", Engine)
+        parts = Parts(backends, engines, self.transports())
         for backend in parts.backends:
             _check_backend(backend)
         for engine in parts.engines:
             _check_engine(engine)
         return parts
+
+    def transports(self) -> tuple[Transport, ...]:
+        transports: tuple[Transport, ...] = self._ask("transports", Transport)
+        for transport in transports:
+            _check_transport(transport)
+        return transports
 
     def _ask(self, what: str, base: type) -> tuple[Any, ...]:
         hook = f"collectives_{what}"
@@ -120,3 +129,11 @@ def _check_engine(engine: Engine) -> None:
     folds = any(OPERATIONS[name].combine == "fold" for name in engine.operations)
     if folds and not engine.reductions:
         raise PluginError(f"{type(engine).__name__} reduces, so it must declare its reductions.")
+
+
+def _check_transport(transport: Transport) -> None:
+    owner, ways = type(transport), ("open", "from_environment", "wrap")
+    if transport.name in ("auto", "threads", "shm"):
+        raise PluginError(f"{owner.__name__}.name is '{transport.name}', which is built in.")
+    if all(getattr(owner, way) is getattr(Transport, way) for way in ways):
+        raise PluginError(f"{owner.__name__} opens no link. Implement one of {', '.join(ways)}.")

@@ -1,0 +1,141 @@
+"""`Transport`, a way to link ranks, and `Link`, one rank's end of a group on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from collectives.core.call import Call
+from collectives.core.dtypes import Array
+from collectives.core.errors import PeerError, UnsupportedError
+from collectives.core.specs import Tensor
+from collectives.plugins.engine import Declined
+
+# Each is a peer's rank and a dense 1-d uint8 array that is not empty. No peer appears twice.
+Parcels: TypeAlias = Sequence[tuple[int, Array]]
+# (this rank's tensors, a tensor or None for each of its results, timeout) -> its results
+LinkRunner: TypeAlias = Callable[
+    [Sequence[Tensor], Sequence[Tensor | None], float | None], Sequence[Tensor]
+]
+
+
+class Meeting(NamedTuple):
+    """Where ranks find each other, and how many seconds they wait (None: no limit).
+
+    With a `port`, `address` is a host, and rank 0 listens there and nowhere else. Without one, it
+    is a file path that all ranks share, and they are on one machine: listen on loopback only.
+    """
+
+    rank: int
+    size: int
+    timeout: float | None
+    address: str
+    port: int | None = None
+
+
+class Link(ABC):
+    """One rank's end of a group. It moves bytes; the library agrees, cuts and folds above it.
+
+    Ranks are positions in this group. A `timeout` is the seconds that one method may wait, or None.
+    When it passes, or a peer is gone, raise `PeerError` with the ranks at fault.
+    """
+
+    frame_bytes: int = 4096
+    """The size of the frame that opens each call, with its header and any payload that fits."""
+    round_bytes: int = 4 << 20
+    """The most that a rank sends in an exchange on channel 0. An array sent twice counts once."""
+
+    def __init__(self, rank: int, size: int, local_rank: int | None = None) -> None:
+        self.rank, self.size = rank, size
+        self.local_rank = rank if local_rank is None else local_rank
+
+    @abstractmethod
+    def exchange(
+        self, sends: Parcels, receives: Parcels, timeout: float | None, channel: int = 0
+    ) -> None:
+        """Send and fill all these arrays at once, and return when they may be reused.
+
+        Both ends know each length. Between two ranks on one channel, order is kept. An array to
+        send may be read-only.
+
+        Channel 0 carries collectives: every rank makes every exchange, if only with empty lists,
+        from one thread at a time. Channel 1 carries messages: an exchange is one send or one
+        receive of any length, and other threads may be in exchanges with another channel, peer or
+        direction.
+        """
+
+    @abstractmethod
+    def subgroup(self, groups: Sequence[Sequence[int]], timeout: float | None) -> "Link | None":
+        """A link for the one of `groups` that holds this rank, in its order; else None.
+
+        Every rank calls this with the same disjoint groups. The new link may outlive this one.
+        """
+
+    @abstractmethod
+    def close(self, failure: PeerError | None = None) -> None:
+        """Let go of everything, without waiting for peers, so that those who wait get an error.
+
+        `failure` is what to tell them, if that can be done. Called once, from any thread; an
+        exchange that is waiting in another thread should then raise.
+        """
+
+    def frame(self) -> Array:
+        """The array of `frame_bytes` to fill for the next `share`."""
+        return self._frames[self.rank]
+
+    def share(self, nbytes: int, timeout: float | None) -> Sequence[Array]:
+        """Every rank's frame, valid until channel 0 is next used. Ours has `nbytes` that matter."""
+        frames = self._frames
+        receives = [(peer, frame) for peer, frame in enumerate(frames) if peer != self.rank]
+        self.exchange([(peer, frames[self.rank]) for peer, _ in receives], receives, timeout)
+        return frames
+
+    def borrow(self, sends: Parcels, receives: Parcels, timeout: float | None) -> list[Array]:
+        """As `exchange` on channel 0, but returns the received arrays.
+
+        These may be the link's own memory in place of those given, valid until its next use.
+        """
+        self.exchange(sends, receives, timeout)
+        return [array for _, array in receives]
+
+    def prepare(self, call: Call) -> LinkRunner | Declined:
+        """A collective of the transport's own for `call`, or the reason why there is none.
+
+        `call` describes all ranks as members. It has no weights, casts or Python numbers, and
+        needs no order of summation. The answer is cached, and is used only if no rank declines, so
+        do not communicate here.
+
+        The runner gets this rank's tensor for each leaf (none if it gives nothing), and for each
+        of its results a tensor that it may write and return, or None. Such a tensor may be strided.
+        It overlaps no input, or is that leaf's input in `all_reduce`, `reduce` or `broadcast`.
+        """
+        return Declined("it has no collectives of its own")
+
+    @cached_property
+    def _frames(self) -> list[Array]:
+        return [np.zeros(self.frame_bytes, np.uint8) for _ in range(self.size)]
+
+
+class Transport:
+    """Opens links. `launch` pickles it for its processes, so it holds no state.
+
+    It is looked up by name while its plugin is dormant: import frameworks in its methods.
+    """
+
+    name: str
+    priority: int = 0
+    """`init` and `wrap` ask the highest first."""
+
+    def open(self, meeting: Meeting) -> Link:
+        """Join the other ranks at `meeting`, for `launch` and `connect`."""
+        raise UnsupportedError(f"the transport '{self.name}' cannot meet at an address.")
+
+    def from_environment(self, timeout: float | None) -> Link | None:
+        """Join the ranks that a launcher started, or return None if it is not this one's."""
+        return None
+
+    def wrap(self, handle: object, timeout: float | None) -> Link | None:
+        """A link among the ranks of an engine's own group object, or None if it is not one."""
+        return None
