@@ -1,3 +1,17 @@
-"""Groups of ranks."""
+"""Groups of ranks: each holds one member, and they agree on every call."""
 
-__all__: list[str] = []
+from collectives.groups.crew import launch
+from collectives.groups.group import Group
+from collectives.groups.joining import connect
+from collectives.plugins.transport import Link, LinkRunner, Meeting, Parcels, Transport
+
+__all__ = [
+    "Group",
+    "Link",
+    "LinkRunner",
+    "Meeting",
+    "Parcels",
+    "Transport",
+    "connect",
+    "launch",
+]

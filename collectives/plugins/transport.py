@@ -67,10 +67,10 @@ class Link(ABC):
         """
 
     @abstractmethod
-    def subgroup(self, groups: Sequence[Sequence[int]], timeout: float | None) -> "Link | None":
-        """A link for the one of `groups` that holds this rank, in its order; else None.
+    def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> "Link":
+        """A link among `ranks`, in this order, which may outlive this one. Only they call this.
 
-        Every rank calls this with the same disjoint groups. The new link may outlive this one.
+        `name` is the same on all of them, and differs from that of any other subgroup of this link.
         """
 
     @abstractmethod

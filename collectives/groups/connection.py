@@ -1,0 +1,95 @@
+"""A link together with what can befall it: a deadline that passes, a failure, and being closed."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from collectives.core.errors import ArgumentError, CollectiveError, PeerError
+from collectives.groups.agreement import named
+from collectives.plugins.transport import Link
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 300.0
+
+
+def parse_timeout(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise ArgumentError(f"timeout is {timeout!r}, but must be positive seconds, or None.")
+    return None if timeout == math.inf else min(float(timeout), threading.TIMEOUT_MAX / 2)
+
+
+def missing(ranks: Sequence[int], timeout: float | None) -> PeerError:
+    """For links: the error of a deadline that has passed."""
+    return PeerError(
+        f"{named(ranks)} did not come within {timeout:g} s. Every rank must make the same calls; "
+        "if it is only slow, raise the timeout.",
+        ranks,
+    )
+
+
+def departed(ranks: Sequence[int]) -> PeerError:
+    """For links: the error of waiting for ranks that have closed the group."""
+    return PeerError(f"{named(ranks)} left the group without making this call.", ranks)
+
+
+class Connection:
+    """Once `ended` is set, the link is closed and calls fail at once."""
+
+    def __init__(
+        self, link: Link, transport: str, timeout: float | None, ranks: tuple[int, ...]
+    ) -> None:
+        self.link, self.transport, self.timeout, self.ranks = link, transport, timeout, ranks
+        self.ended = False
+        self._failure: PeerError | None = None
+        self._lock = threading.Lock()
+
+    def refusal(self) -> CollectiveError:
+        """Why no call can be made any more."""
+        if self._failure is None:
+            return ArgumentError("the group is closed.")
+        return PeerError(f"the group failed earlier: {self._failure}", self._failure.ranks)
+
+    def in_step(self, work: Callable[[], T]) -> T:
+        """Do work on the link, which cannot be taken up again once it is interrupted."""
+        if self.ended:
+            raise self.refusal()
+        try:
+            return work()
+        except BaseException as error:
+            self.broken_by(error)
+            raise
+
+    def broken_by(self, error: BaseException) -> None:
+        """End the connection, since `error` left the ranks out of step."""
+        if isinstance(error, PeerError):
+            self._end(PeerError(str(error), error.ranks))
+            if self.ranks != tuple(range(len(self.ranks))):
+                error.args = (f"{error} This group holds world ranks {list(self.ranks)}.",)
+                error.ranks = self._in_world(error)
+        else:
+            self.close(error)
+
+    def close(self, cause: BaseException | None = None) -> None:
+        """`cause` is what made this rank leave. Any ranks that it names are world ranks."""
+        if cause is None:
+            return self._end(None)
+        rank = self.link.rank
+        blamed = cause.ranks if isinstance(cause, PeerError) else ()
+        culprits = [self.ranks.index(each) for each in blamed if each in self.ranks]
+        text = f"rank {rank} failed with {type(cause).__name__}: {cause}".removesuffix(": ")
+        return self._end(PeerError(text, culprits or [rank]))
+
+    def _in_world(self, error: PeerError) -> tuple[int, ...]:
+        return tuple(self.ranks[rank] for rank in error.ranks if 0 <= rank < len(self.ranks))
+
+    def _end(self, failure: PeerError | None) -> None:
+        with self._lock:
+            if self.ended:
+                return
+            self._failure = failure and PeerError(str(failure), self._in_world(failure))
+            self.ended = True
+        self.link.close(failure)

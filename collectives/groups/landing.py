@@ -1,0 +1,193 @@
+"""Where a rank's results go: their devices, the containers around them, and `out`."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from operator import mul
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from collectives.calls.outputs import Outputs, check_out
+from collectives.calls.results import Destination
+from collectives.core.call import Call, Leaf
+from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, add_context
+from collectives.core.numbers import NUMBER_DTYPES, PYTHON, Number
+from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.groups.offers import Given, survey
+from collectives.plugins.backend import Backend
+from collectives.plugins.registry import registry
+
+if TYPE_CHECKING:
+    from collectives.calls.trees import Forest
+    from collectives.groups.outlines import Outline
+
+# `Outputs` trusts leaves that are tied in every source. This one stands for the other ranks'.
+_ELSEWHERE = TensorSpec((), NUMBER_DTYPES[float], PYTHON)
+
+
+class Outlet(NamedTuple):
+    """A checked `out`. `direct` has the entries that may be written as the data arrives."""
+
+    direct: Sequence[Tensor | None]
+    outputs: Outputs | None = None
+    destination: Destination | None = None
+
+
+class Landing:
+    """`arriving` are the results in the order of `outline`, on `PYTHON` if numbers were sent.
+
+    Everything else here is in this rank's own order: result `k` of those is at `places[k]`.
+    """
+
+    def __init__(
+        self,
+        backends: Mapping[str, Backend],
+        given: Given,
+        outline: "Outline | None",
+        arriving: Sequence[TensorSpec],
+        in_place: bool,
+    ) -> None:
+        self._backends, self._outline, self._in_place = backends, outline, in_place
+        self._sources = given.offer.specs if given.offer.gives else ()
+        self.template, self.places = self._choose_template(given)
+        forest = self._forest(given) if given.out is not None else None
+        entries = forest.entries(given.out, "out") if forest else [given.out] * len(arriving)
+        self.specs = list(arriving)
+        for spec, place in zip(arriving, self.places):
+            device = self._device(given, spec, place, entries[place])
+            self.specs[place] = TensorSpec(spec.shape, spec.dtype, device)
+
+        firsts = {(spec.device, spec.dtype): spec for spec in self.specs}
+        owners = ((backends[spec.device.backend], spec) for spec in firsts.values())
+        self.checks = [
+            (backend.check_result, spec)
+            for backend, spec in owners
+            if type(backend).check_result is not Backend.check_result
+        ]
+        self._strides = None
+        if outline is None and given.out is not None and self.specs[0].device is not PYTHON:
+            self._prepare_plain_out(given.out)
+
+    def _choose_template(self, given: Given) -> tuple[str | None, list[int]]:
+        """Which of x and out lends the result its containers, if either has the sender's keys."""
+        if self._outline is None:
+            if given.out is not None and survey(given.out, "out")[2] is not None:
+                raise MismatchError("out is a tree, but the result is one tensor. Pass a tensor.")
+            return ("x" if given.x is not None and given.structure is None else None), [0]
+        from collectives.groups.outlines import Outline, sketch
+
+        for name, structure in (("x", given.structure), ("out", survey(given.out, "out")[2])):
+            if structure is not None:
+                try:
+                    return name, self._outline.positions_in(Outline(sketch(structure)), ("", ""))
+                except MismatchError:
+                    pass
+        self._outline.check_keys()
+        return None, list(range(len(self._outline.positions)))
+
+    def _tree(self, given: Given) -> Any:
+        assert self._outline
+        return getattr(given, self.template) if self.template else self._outline.tree
+
+    def _forest(self, given: Given) -> "Forest | None":
+        if self._outline is None:
+            return None
+        from collectives.calls.trees import Forest
+
+        return Forest([self._tree(given)])
+
+    def _device(self, given: Given, arriving: TensorSpec, place: int, entry: Any) -> Device:
+        if entry is not None and type(entry) not in NUMBER_DTYPES:
+            return registry.describe(entry).device
+        offer, chosen = given.offer, given.terms.device
+        if arriving.device is PYTHON and (self._outline or not chosen):
+            return PYTHON
+        if self.template == "x" and not chosen:
+            own = offer.specs[place].device
+            return own if offer.gives or own is not PYTHON else offer.landing
+        return offer.landing
+
+    def _prepare_plain_out(self, out: Tensor) -> None:
+        spec = self.specs[0]
+        self._backend = self._backends[spec.device.backend]
+        try:
+            check_out(self._backend, out, spec)  # its spec is the same on every call
+        except CollectiveError as error:
+            add_context(error, "out")
+            raise
+        self._strides = _dense_strides(spec)
+        self._source_strides = self._sources and _dense_strides(self._sources[0])
+
+    def check(self, given: Given, copied: bool) -> Outlet | None:
+        """Refuse what cannot land. `copied`: x is read in full before anything is written."""
+        for check, spec in self.checks:
+            check(spec)
+        out = given.out
+        if out is None or not self.specs:
+            return None
+        if self._strides is not None and self._plainly_safe(given.x, out, copied):
+            return Outlet((out,))
+        sources = [(spec, _ELSEWHERE) for spec in self._sources] or [(_ELSEWHERE,)] * len(
+            self.specs
+        )
+        leaves = (Leaf(its, (spec,), spec.dtype) for its, spec in zip(sources, self.specs))
+        call = Call("reduce" if self._in_place else "gather", tuple(leaves), 2)
+        others = [float(index) for index in range(len(self.specs))]
+        tensors = (
+            [t for pair in zip(given.tensors, others) for t in pair] if self._sources else others
+        )
+        destination = Destination(call, self._forest(given), out)
+        outputs = Outputs(self._backends, call, tensors, destination.entries, destination.name_of)
+        return Outlet(outputs.direct, outputs, destination)
+
+    def _plainly_safe(self, x: Tensor, out: Tensor, copied: bool) -> bool:
+        """The usual case, which is quick to see: a dense tensor that is apart from x, or is x."""
+        try:
+            self._backend.check_writable(out)
+        except CollectiveError:
+            return False
+        written = self._backend.memory(out)
+        if written is None or written.strides != self._strides:
+            return False
+        if copied or not self._sources or out is x:
+            return copied or not self._sources or self._in_place
+        source = self._sources[0]
+        read = self._backends[source.device.backend].memory(x)
+        if read is None or read.strides != self._source_strides:
+            return False
+        return not -self.specs[0].nbytes < written.address - read.address < source.nbytes
+
+    def number(self, value: Number, place: int) -> Tensor:
+        """A Python number as the result at `place`."""
+        spec = self.specs[place]
+        if spec.device is PYTHON:
+            return value
+        try:
+            array = np.array(value, spec.dtype)
+        except OverflowError as error:
+            raise ArgumentError(f"the Python int {value} does not fit in an int64.") from error
+        return self._backends[spec.device.backend].from_host(array, spec.device)
+
+    def deliver(self, given: Given, outlet: Outlet | None, results: list[Any]) -> Any:
+        """What the caller gets."""
+        if outlet is None:
+            return results[0] if self._outline is None else self.build(given, results)
+        if outlet.outputs and outlet.destination:
+            return outlet.destination.returned(outlet.outputs.commit(results))
+        if results[0] is not given.out:
+            self._backend.write(given.out, results[0])
+        return given.out
+
+    def build(self, given: Given, leaves: list[Any]) -> Any:
+        """These leaves in the result's containers."""
+        if self._outline is None:
+            return leaves[0]
+        from collectives.calls.trees import flatten, unflatten
+
+        tree = self._tree(given)
+        own = given.structure if self.template == "x" else None
+        return unflatten(flatten(tree, "out")[1] if own is None else own, leaves, like=tree)
+
+
+def _dense_strides(spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(accumulate(reversed(spec.shape), mul, initial=spec.dtype.itemsize))[-2::-1]

@@ -1,0 +1,283 @@
+"""The collective operations as one rank calls them. `Group` adds who the ranks are."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from collectives.calls.entry import entry_point
+from collectives.core.dtypes import as_dtype
+from collectives.core.errors import CollectiveError, add_context
+from collectives.core.reductions import ReduceOp, parse_op
+from collectives.core.request import Request, parse_int, parse_route, parse_sizes
+from collectives.groups.lanes import Lane
+from collectives.groups.offers import Terms
+from collectives.groups.session import Session
+from collectives.plugins.devices import parse_device
+
+
+class Operations:
+    """Each takes this rank's tensor, tree or Python number, and means what it does on a list.
+
+    All take `out`, `dtype` and `route` as the list operations do. With `async_op=True` they return
+    a `concurrent.futures.Future` at once; leave `x` and `out` alone until it is done.
+    """
+
+    _session: Session
+
+    def _call(self, name: str, terms: Callable[[], Terms], x: Any, out: Any, async_op: bool) -> Any:
+        session = self._session
+        if async_op:
+            return submit(session.lane, name, lambda: session.run(terms, x, out, False))
+        return session.call(terms, x, out)
+
+    @entry_point
+    def all_reduce(
+        self,
+        x: Any,
+        op: ReduceOp | str = "sum",
+        *,
+        weight: Any = None,
+        deterministic: bool = False,
+        grad: str = "sum",
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """The fold of all ranks' `x`, with the same bits on each. `weight` goes with a mean.
+
+        `grad="replicated"` is for ranks that all compute the same loss from the result.
+
+        >>> collectives.launch(lambda world: world.all_reduce(world.rank + 1), 3)
+        [6, 6, 6]
+        """
+
+        def terms() -> Terms:
+            request = _reduction("all_reduce", op, weight, deterministic, dtype, route)
+            return Terms(request, weight, grad)
+
+        return self._call("all_reduce", terms, x, out, async_op)
+
+    @entry_point
+    def reduce(
+        self,
+        x: Any,
+        op: ReduceOp | str = "sum",
+        *,
+        root: int = 0,
+        weight: Any = None,
+        deterministic: bool = False,
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """The fold of all ranks' `x` on `root`, and None on the others, which ignore `out`."""
+
+        def terms() -> Terms:
+            request = _reduction("reduce", op, weight, deterministic, dtype, route)
+            return Terms(request._replace(root=parse_int(root, "root")), weight)
+
+        return self._call("reduce", terms, x, out, async_op)
+
+    @entry_point
+    def reduce_scatter(
+        self,
+        x: Any,
+        dim: int = 0,
+        op: ReduceOp | str = "sum",
+        *,
+        sizes: Any = None,
+        weight: Any = None,
+        deterministic: bool = False,
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's share, along `dim`, of the fold of all ranks' `x`."""
+
+        def terms() -> Terms:
+            request = _reduction("reduce_scatter", op, weight, deterministic, dtype, route)
+            request = request._replace(split_dim=parse_int(dim, "dim"), sizes=_row(sizes))
+            return Terms(request, weight)
+
+        return self._call("reduce_scatter", terms, x, out, async_op)
+
+    @entry_point
+    def all_gather(
+        self,
+        x: Any,
+        dim: int = 0,
+        *,
+        stack: bool = False,
+        return_sizes: bool = False,
+        grad: str = "sum",
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """All ranks' `x` joined along `dim`, where their lengths may differ.
+
+        `return_sizes` adds a list of those lengths; for a tree, a tree of such lists.
+
+        >>> gather = lambda world: world.all_gather(np.arange(world.rank + 1), return_sizes=True)
+        >>> collectives.launch(gather, 2)[0]
+        (array([0, 0, 1]), [1, 2])
+        """
+
+        def terms() -> Terms:
+            request = _move("all_gather", dtype, route, bool(stack), concat_dim=dim)
+            return Terms(request, None, grad, None, bool(return_sizes))
+
+        return self._call("all_gather", terms, x, out, async_op)
+
+    @entry_point
+    def gather(
+        self,
+        x: Any,
+        dim: int = 0,
+        *,
+        root: int = 0,
+        stack: bool = False,
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """All ranks' `x` joined along `dim` on `root`, and None on the others."""
+
+        def terms() -> Terms:
+            return Terms(_move("gather", dtype, route, bool(stack), concat_dim=dim, root=root))
+
+        return self._call("gather", terms, x, out, async_op)
+
+    @entry_point
+    def all_to_all(
+        self,
+        x: Any,
+        split_dim: int = 0,
+        concat_dim: int = 0,
+        *,
+        sizes: Any = None,
+        return_sizes: bool = False,
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Cut `x` along `split_dim`, with `sizes[j]` for rank `j`, and join the pieces that come.
+
+        `return_sizes` adds the length of each along `concat_dim`, as in `all_gather`.
+        """
+
+        def terms() -> Terms:
+            dims = {"split_dim": split_dim, "concat_dim": concat_dim}
+            request = _move("all_to_all", dtype, route, False, sizes, **dims)
+            return Terms(request, return_sizes=bool(return_sizes))
+
+        return self._call("all_to_all", terms, x, out, async_op)
+
+    @entry_point
+    def broadcast(
+        self,
+        x: Any = None,
+        root: int = 0,
+        *,
+        device: Any = None,
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """The `x` of `root`. On other ranks `x` may be None, or only says where the value lands.
+
+        >>> collectives.launch(lambda w: w.broadcast({"step": 7} if w.is_main else None), 2)
+        [{'step': 7}, {'step': 7}]
+        """
+
+        def terms() -> Terms:
+            return Terms(_move("broadcast", dtype, route, root=root), device=landing(device))
+
+        return self._call("broadcast", terms, x, out, async_op)
+
+    @entry_point
+    def scatter(
+        self,
+        x: Any = None,
+        dim: int = 0,
+        *,
+        root: int = 0,
+        sizes: Any = None,
+        device: Any = None,
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's share, along `dim`, of the `x` of `root`. Only `root` needs `sizes`."""
+
+        def terms() -> Terms:
+            request = _move("scatter", dtype, route, False, sizes, split_dim=dim, root=root)
+            return Terms(request, device=landing(device))
+
+        return self._call("scatter", terms, x, out, async_op)
+
+    @entry_point
+    def shift(
+        self,
+        x: Any,
+        offset: int = 1,
+        *,
+        wrap: bool = True,
+        out: Any = None,
+        dtype: Any = None,
+        route: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """The `x` of rank `rank - offset`. Without `wrap`, None where there is no such rank."""
+
+        def terms() -> Terms:
+            return Terms(_move("shift", dtype, route, offset=offset)._replace(wrap=bool(wrap)))
+
+        return self._call("shift", terms, x, out, async_op)
+
+
+def submit(lane: Lane, name: str, work: Callable[[], Any]) -> "Future[Any]":
+    def named() -> Any:
+        try:
+            return work()
+        except CollectiveError as error:
+            add_context(error, name)
+            raise
+
+    return lane.submit(named)
+
+
+def landing(device: Any) -> Any:
+    return None if device is None else parse_device(device)
+
+
+def _reduction(
+    operation: str, op: str, weight: Any, deterministic: bool, dtype: Any, route: str
+) -> Request:
+    dtype, weighted = None if dtype is None else as_dtype(dtype), weight is not None
+    return Request(
+        operation, dtype, parse_route(route), parse_op(op), weighted, bool(deterministic)
+    )
+
+
+def _move(
+    operation: str, dtype: Any, route: str, stack: bool = False, sizes: Any = None, **ints: Any
+) -> Request:
+    for name, value in ints.items():
+        if type(value) is not int:
+            one_dim = name.endswith("_dim") and operation != "all_to_all"
+            ints[name] = parse_int(value, "dim" if one_dim else name)
+    dtype = None if dtype is None else as_dtype(dtype)
+    return Request(operation, dtype, parse_route(route), stack=stack, sizes=_row(sizes), **ints)
+
+
+def _row(sizes: Any) -> Any:
+    return None if sizes is None else (parse_sizes(sizes),)

@@ -1,0 +1,92 @@
+"""The `threads` transport: ranks are threads of one process, and copy from each other's arrays."""
+
+import threading
+from collections.abc import Sequence
+
+from collectives.core.dtypes import Array
+from collectives.core.errors import PeerError
+from collectives.groups.connection import departed, missing
+from collectives.plugins.transport import Link, Parcels
+
+_Route = tuple[int, int, int]  # channel, sender, receiver
+
+
+class Hub:
+    """What the ranks of one group share. Nothing is buffered: a send waits for its receive."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.changed = threading.Condition()
+        self.posted: dict[_Route, tuple[Array, set[_Route]]] = {}  # by the end that came first
+        self.closed: set[int] = set()
+        self.failure: PeerError | None = None
+        self.offspring: dict[str, tuple[Hub, set[int]]] = {}
+
+
+class ThreadLink(Link):
+    frame_bytes = 32 << 10
+
+    def __init__(self, hub: Hub, rank: int) -> None:
+        super().__init__(rank, hub.size)
+        self._hub = hub
+
+    def exchange(
+        self, sends: Parcels, receives: Parcels, timeout: float | None, channel: int = 0
+    ) -> None:
+        hub = self._hub
+        waiting: set[_Route] = set()
+        with hub.changed:
+            self._check(())
+            for peer, array in sends:
+                self._post((channel, self.rank, peer), array, waiting)
+            for peer, array in receives:
+                self._post((channel, peer, self.rank), array, waiting)
+            hub.changed.notify_all()
+            try:
+                if not hub.changed.wait_for(lambda: self._none_of(self._peers(waiting)), timeout):
+                    raise missing(self._peers(waiting), timeout)
+            finally:
+                for route in waiting:
+                    del hub.posted[route]
+
+    def _post(self, route: _Route, array: Array, waiting: set[_Route]) -> None:
+        if route not in self._hub.posted:
+            self._hub.posted[route] = array, waiting
+            waiting.add(route)
+            return
+        other, its_waiting = self._hub.posted.pop(route)
+        source, target = (array, other) if route[1] == self.rank else (other, array)
+        target[:] = source
+        its_waiting.remove(route)
+
+    def _peers(self, routes: set[_Route]) -> list[int]:
+        return sorted({rank for route in routes for rank in route[1:]} - {self.rank})
+
+    def _none_of(self, awaited: list[int]) -> bool:
+        if awaited:
+            self._check(awaited)
+        return not awaited
+
+    def _check(self, peers: Sequence[int]) -> None:
+        hub = self._hub
+        if hub.failure:
+            raise PeerError(str(hub.failure), hub.failure.ranks)
+        if gone := sorted(hub.closed.intersection([*peers, self.rank])):
+            raise departed(gone)
+
+    def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
+        with self._hub.changed:
+            hub, absent = self._hub.offspring.setdefault(name, (Hub(len(ranks)), set(ranks)))
+            absent.remove(self.rank)
+            if not absent:
+                del self._hub.offspring[name]
+            self._hub.changed.notify_all()
+            if not self._hub.changed.wait_for(lambda: self._none_of(sorted(absent)), timeout):
+                raise missing(sorted(absent), timeout)
+        return ThreadLink(hub, ranks.index(self.rank))
+
+    def close(self, failure: PeerError | None = None) -> None:
+        with self._hub.changed:
+            self._hub.closed.add(self.rank)
+            self._hub.failure = self._hub.failure or failure
+            self._hub.changed.notify_all()
