@@ -1,0 +1,201 @@
+"""The ways to make a sharded tensor: from a whole one, from its shards, or from a constant."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives.calls.entry import entry_point
+from collectives.core.dtypes import Array, DType, Kind, as_dtype, kind_of
+from collectives.core.errors import (
+    ArgumentError,
+    GradientError,
+    MismatchError,
+    OutOfRangeError,
+    UnsupportedError,
+)
+from collectives.core.request import parse_int, parse_sizes
+from collectives.core.specs import Device, Shape, Tensor, TensorSpec
+from collectives.engines.host.staging import cast
+from collectives.lists.dispatcher import dispatch
+from collectives.plugins.registry import registry
+from collectives.sharding.checks import check_call, describe, describe_shards
+from collectives.sharding.executor import Executor, plan_move
+from collectives.sharding.fitting import spec_of_shards
+from collectives.sharding.mesh import Mesh, check_mesh
+from collectives.sharding.placements import Placements, PlacementsLike
+from collectives.sharding.spec import ShardSpec, check_count
+from collectives.sharding.team import Team, refusals, team_of
+from collectives.sharding.tensor import ShardedTensor
+
+
+@entry_point
+def distribute(
+    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, *, root: int | None = None
+) -> ShardedTensor:
+    """Copy a whole tensor's parts to the positions of `mesh`.
+
+    On ranks, each passes the same tensor and keeps its own parts. With `root`, that rank of the
+    group sends them instead, and the others may pass None. Where every rank passes a tensor that
+    needs a gradient, each gets the whole gradient.
+    """
+    team = team_of([check_mesh(mesh)])
+    if root is not None and team is not None:
+        return _scatter(tensor, mesh, placements, team, root)
+    with refusals(team):
+        if root not in (None, 0):
+            raise OutOfRangeError(f"root is {root!r}, but {mesh} has no group. Leave it out.")
+        if tensor is None and not mesh.positions:
+            return ShardedTensor._elsewhere(mesh, placements)
+        whole = describe(tensor, "the tensor")
+        target = ShardSpec(whole.shape, whole.dtype, mesh, placements)
+    if team is not None and mesh.positions:
+        team.agree(target._head, (0,) if whole.needs_gradient else ())
+        if whole.needs_gradient:
+            tensor = team.group.replicate(tensor)
+    return _from_copies(tensor, mesh._firsts if team else Mesh._around(whole.device), target)
+
+
+def _scatter(
+    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, team: Team, root: int
+) -> ShardedTensor:
+    with refusals(team):
+        origin = Mesh(1, group=mesh.group, ranks=[parse_int(root, "root")])
+    team = Team(team.world, (mesh._grid, origin._grid))
+    if not team.takes_part:
+        return ShardedTensor._elsewhere(mesh, placements)
+    with refusals(team):
+        given = describe(tensor, "the tensor") if origin.positions or tensor is not None else None
+        if given and given.needs_gradient:
+            raise GradientError(
+                "the tensor needs a gradient, which cannot flow back to one root. Pass the same "
+                "tensor on every rank and no root, or detach it, or use no_grad."
+            )
+        placements = check_count(placements, mesh)
+    team.agree(f"({placements}) from root {root}")
+    shapes, dtypes = _shared(team, [given] if given and origin.positions else [])[root]
+    target = ShardSpec(shapes[0], dtypes[0], mesh, placements)
+    return _from_copies(tensor, origin, target, given and given.device)
+
+
+def _from_copies(
+    tensor: Tensor, origin: Mesh, target: ShardSpec, home: Device | None = None
+) -> ShardedTensor:
+    """`target`, made from a tensor of which each position of `origin` has a copy."""
+    key = (origin, origin._device(0), target)
+    executor: Executor | None = target.mesh._moves.get(key)
+    if executor is None:
+        executor = Executor([plan_move(ShardSpec(target.shape, target.dtype, origin, "R"), target)])
+        target.mesh._moves.put(key, executor, weight=target.mesh.size)
+    with refusals(executor.peers):
+        checked = check_call(executor.moves, [[tensor] * len(origin.positions)], None, home)
+    (shards,) = executor.run(checked, dispatch)
+    return ShardedTensor._of(target, shards)
+
+
+@entry_point
+def from_shards(
+    shards: Sequence[Tensor],
+    mesh: Mesh,
+    placements: PlacementsLike,
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: Any = None,
+) -> ShardedTensor:
+    """A sharded tensor made of the shards held here, in the mesh's order. Nothing is copied.
+
+    The mesh's ranks compare the shapes of their shards, and so find the whole shape and any uneven
+    sizes. The values of replicas are trusted to be equal. `shape` and `dtype` are checked if given;
+    they tell a rank outside the mesh, which passes no shards and waits for nobody.
+    """
+    team = team_of([check_mesh(mesh)])
+    with refusals(team):
+        specs = describe_shards(_listed(shards), mesh)
+        placements = check_count(placements, mesh)
+        shape = None if shape is None else parse_sizes(shape, "shape")
+        dtype = None if dtype is None else as_dtype(dtype)
+    if mesh.positions:
+        spec = spec_of_shards(*_all_shards(team, mesh, placements, specs), mesh, placements)
+    elif shape is None or dtype is None:
+        return ShardedTensor._elsewhere(mesh, placements)
+    else:
+        spec = ShardSpec(shape, dtype, mesh, placements)
+    for name, given in (("shape", shape), ("dtype", dtype)):
+        if given is not None and given != getattr(spec, name):
+            raise MismatchError(f"{name} is {given}, but the shards make up {spec._head}.")
+    return ShardedTensor._of(spec, tuple(shards or ()))
+
+
+def _listed(shards: Any) -> Sequence[Tensor]:
+    if shards is not None and not isinstance(shards, list | tuple):
+        raise UnsupportedError(
+            f"the shards must come in a list, but this is one {type(shards).__name__}. Pass "
+            "[shard], with an entry for each position that is held here."
+        )
+    return shards or ()
+
+
+def _all_shards(
+    team: Team | None, mesh: Mesh, placements: Placements, specs: list[TensorSpec]
+) -> tuple[list[Shape], list[DType]]:
+    """The shape and the dtype at every position."""
+    if team is None:
+        return [spec.shape for spec in specs], [spec.dtype for spec in specs]
+    team.agree(f"shards ({placements}) on a mesh {mesh.shape} of ranks {mesh.ranks}")
+    told = {rank: iter(zip(*lists)) for rank, lists in _shared(team, specs).items()}
+    shapes, dtypes = zip(*(next(told[rank]) for rank in mesh._grid.ranks))
+    return list(shapes), list(dtypes)
+
+
+def _shared(team: Team, specs: list[TensorSpec]) -> dict[int, tuple[list[Shape], list[DType]]]:
+    told = team.share(json.dumps([[spec.shape, spec.dtype.name] for spec in specs]))
+    lists = {rank: json.loads(text) for rank, text in told.items()}
+    return {
+        rank: ([parse_sizes(shape) for shape, _ in its], [as_dtype(dtype) for _, dtype in its])
+        for rank, its in lists.items()
+    }
+
+
+@entry_point
+def constant(value: Any, spec: ShardSpec) -> ShardedTensor:
+    """A sharded tensor of `spec` that equals `value`, cast to its dtype and broadcast to its shape.
+
+    Each position makes only its own part. On ranks, all pass the same value.
+
+    >>> mesh = collectives.Mesh(2, devices=["numpy"] * 2)
+    >>> collectives.constant(7, collectives.ShardSpec([3], "float64", mesh, "S[0]")).shards
+    [array([7., 7.]), array([7.])]
+    """
+    if not isinstance(spec, ShardSpec):
+        raise UnsupportedError(f"spec must be a ShardSpec, but is {spec!r}.")
+    mesh, team = spec.mesh, team_of([spec.mesh])
+    with refusals(team):
+        array = _as_array(value, spec.dtype)
+        try:
+            whole = np.broadcast_to(array, spec.shape)
+        except ValueError:
+            raise MismatchError(
+                f"the value has shape {array.shape}, which does not broadcast to {spec.shape}."
+            ) from None
+    if team is None:
+        return _from_copies(whole, Mesh._around(registry.describe(whole).device), spec)
+    team.agree(f"a constant {spec._head}")
+    return _from_copies(whole, mesh._firsts, spec, team.world.device)
+
+
+def _as_array(value: Any, dtype: DType) -> Array:
+    if hasattr(value, "shape"):
+        spec = describe(value, "the value")
+        if spec.needs_gradient or spec.traced:
+            raise GradientError("the value is being differentiated or traced. Use distribute.")
+        array = registry.catalog.backends[spec.device.backend].to_host(value)
+        if kind_of(spec.dtype) is not Kind.COMPLEX or kind_of(dtype) is Kind.COMPLEX:
+            return cast(array, dtype)
+        value = array.tolist()  # which is refused below
+    try:
+        if np.asarray(value).dtype.kind in "SU" or value is None:
+            raise TypeError("it is not a number")
+        return np.array(value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"the value cannot be cast to {dtype}: {error}.") from error
