@@ -1,7 +1,0 @@
-"""The `shm` transport."""
-
-from collectives.plugins.transport import Transport
-
-
-class SharedMemory(Transport):
-    name = "shm"
