@@ -1,6 +1,6 @@
 """The torch plugin. torch is imported only once the program has imported it, or names it."""
 
-from collectives import Backend, Engine, hookimpl
+from collectives import Backend, Engine, Transport, hookimpl
 
 
 @hookimpl
@@ -20,3 +20,10 @@ def collectives_engines() -> list[Engine]:
     from collectives_torch.nccl import NcclEngine
 
     return [NcclEngine()]
+
+
+@hookimpl
+def collectives_transports() -> list[Transport]:
+    from collectives_torch.transports import Gloo
+
+    return [Gloo()]

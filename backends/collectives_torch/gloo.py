@@ -1,0 +1,229 @@
+"""A link on gloo's point-to-point messages, in a process group that torch's globals never see."""
+
+import contextlib
+import ctypes
+import json
+import math
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.distributed import ProcessGroupGloo, Work
+
+from collectives import Link, Parcels, PeerError
+from collectives_torch.rendezvous import Gather, GatheringStore
+from collectives_torch.waiting import FOREVER, Helpers, Wait
+
+# gloo's tags. 0 and 1 are the library's channels.
+_INTRODUCTIONS, _FAREWELL, _NEVER_SENT = 2, 3, 4
+_FAREWELL_BYTES = 4096
+_MOST_INTRODUCTION = 1 << 20
+_POLL_SECONDS = 0.05
+_SETTLE_SECONDS = 1.0  # for helpers to report what a peer delivered before it went
+_CONNECT_TIMEOUT = timedelta(seconds=60)  # every rank is known to be there by then
+
+
+class _Exit(NamedTuple):
+    """How a peer went. It has no `failure` if it closed the group."""
+
+    time: float
+    failure: PeerError | None
+    announced: bool
+
+
+class GlooLink(Link):
+    """Each rank keeps a receive posted for every peer's farewell, which fails if that peer dies."""
+
+    frame_bytes = 32 << 10  # only the part that is used travels
+
+    def __init__(
+        self, rank: int, size: int, gather: Gather, device: Any, timeout: float | None
+    ) -> None:
+        super().__init__(rank, size)
+        self._device = device
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._helpers = Helpers()
+        self._exits: dict[int, _Exit] = {}
+        self._unwatched: dict[int, tuple[Work, NDArray[np.uint8]]] = {}
+        self._lock = threading.Lock()
+        self._frame_tensors = [torch.from_numpy(frame) for frame in self._frames]
+        self._group: Any = _connected(rank, size, gather, device)
+        try:
+            for peer in self._peers:
+                text = np.zeros(_FAREWELL_BYTES, np.uint8)
+                work = self._post("recv", torch.from_numpy(text), peer, _FAREWELL)
+                self._unwatched[peer] = work, text
+            hosts = self.gather(range(size), timeout, socket.gethostname().encode())
+        except BaseException:
+            GlooLink.close(self)
+            raise
+        self.local_rank = hosts[:rank].count(hosts[rank])
+
+    def exchange(
+        self, sends: Parcels, receives: Parcels, timeout: float | None, channel: int = 0
+    ) -> None:
+        works: dict[int, list[Work]] = {}
+        for verb, parcels in ("recv", receives), ("send", sends):
+            for peer, array in parcels:
+                works.setdefault(peer, []).append(self._post(verb, _tensor(array), peer, channel))
+        if works:
+            self._wait(Wait(works), timeout)
+
+    def share(self, nbytes: int, timeout: float | None) -> Sequence[NDArray[np.uint8]]:
+        post, tensors = self._post, self._frame_tensors
+        used = torch.from_numpy(self._frames[self.rank][:nbytes])
+        works = {
+            peer: (post("recv", tensors[peer], peer, 0), post("send", used, peer, 0))
+            for peer in self._peers
+        }
+        if works:
+            self._wait(Wait(works), timeout)
+        return self._frames
+
+    def gather(self, ranks: Sequence[int], timeout: float | None, text: bytes) -> list[bytes]:
+        """A short text from each of `ranks`, which all call this."""
+
+        def swap(own: NDArray[Any], lengths: Sequence[int]) -> list[bytes]:
+            theirs = {p: np.empty(n, np.uint8) for p, n in zip(ranks, lengths) if p != self.rank}
+            sends = [(peer, own.view(np.uint8)) for peer in theirs]
+            self.exchange(sends, list(theirs.items()), timeout, _INTRODUCTIONS)
+            return [theirs.get(peer, own).tobytes() for peer in ranks]
+
+        padded = np.frombuffer(text + b"\0", np.uint8)  # an exchange takes no empty array
+        counts = swap(np.array([padded.size], "<u4"), [4] * len(ranks))
+        lengths = [int.from_bytes(count, "little") for count in counts]
+        if odd := [p for p, n in zip(ranks, lengths) if not 0 < n <= _MOST_INTRODUCTION]:
+            raise PeerError(f"rank {odd[0]} introduced itself in another format.", odd)
+        return [each[:-1] for each in swap(padded, lengths)]
+
+    def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
+        gather = partial(self.gather, ranks, timeout)
+        return GlooLink(ranks.index(self.rank), len(ranks), gather, self._device, timeout)
+
+    def close(self, failure: PeerError | None = None) -> None:
+        group, self._group = self._group, None
+        if group is None:
+            return
+        farewell = torch.from_numpy(_write_farewell(failure))
+        works = []
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                works.append(group.send([farewell], peer, _FAREWELL))
+        for work in works:
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=_SETTLE_SECONDS))
+        for peer in self._peers:  # gloo's one way to hang up is a wait that times out
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        self._helpers.stop(_SETTLE_SECONDS)
+        self._unwatched = {}
+
+    def _post(self, verb: str, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        group = self._group
+        if group is None:
+            raise self.departed([self.rank])
+        try:
+            work: Work = getattr(group, verb)([tensor], peer, tag)
+        except RuntimeError:
+            raise self._explain({peer}) from None
+        return work
+
+    def _wait(self, wait: Wait, timeout: float | None) -> None:
+        self._helpers.start(wait.serve)
+        if wait.done_within(_POLL_SECONDS):
+            return
+        deadline = time.monotonic() + (timeout or math.inf) - _POLL_SECONDS
+        for _ in range(wait.unclaimed):
+            self._helpers.start(wait.serve)
+        self._watch()
+        while not wait.done_within(_POLL_SECONDS):
+            if self._group is None:
+                raise self.departed([self.rank])
+            now, awaited, exits = time.monotonic(), wait.pending.copy(), self._exits.copy()
+            gone = {peer for peer, how in exits.items() if now > how.time + _SETTLE_SECONDS}
+            if wait.broken or awaited & gone or self._announced_failure():
+                raise self._explain(wait.broken | (awaited & gone))
+            if awaited and now > deadline:
+                raise self.missing(sorted(awaited), timeout)
+
+    def _watch(self) -> None:
+        """Start to listen for farewells. That takes a thread a peer, so it is left until needed."""
+        with self._lock:
+            unwatched, self._unwatched = self._unwatched, {}
+        for peer, (work, text) in unwatched.items():
+            self._helpers.start(partial(self._await_farewell, peer, work, text))
+
+    def _await_farewell(self, peer: int, work: Work, text: NDArray[np.uint8]) -> None:
+        try:
+            work.wait(FOREVER)
+            failure, announced = _read_farewell(text), True
+        except (RuntimeError, ValueError, TypeError):
+            failure, announced = _lost(peer), False
+        self._exits[peer] = _Exit(time.monotonic(), failure, announced)
+
+    def _announced_failure(self) -> PeerError | None:
+        exits = self._exits.copy().values()
+        return next((how.failure for how in exits if how.announced and how.failure), None)
+
+    def _explain(self, peers: set[int]) -> PeerError:
+        """Why these peers cannot be reached. One that left on another's fault passes that on."""
+        self._watch()
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while not peers <= set(self._exits.copy()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if self._group is None:
+            return self.departed([self.rank])
+        exits = self._exits.copy()
+        failures = (exits[p].failure if p in exits else _lost(p) for p in sorted(peers))
+        failure = self._announced_failure() or next(filter(None, failures), None)
+        return PeerError(str(failure), failure.ranks) if failure else self.departed(sorted(peers))
+
+
+def _connected(rank: int, size: int, gather: Gather, device: Callable[[], Any]) -> Any:
+    options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._timeout, options._threads = _CONNECT_TIMEOUT, 1
+    store = GatheringStore(gather)
+    try:
+        options._devices = [device()]
+        return ProcessGroupGloo(store, rank, size, options)
+    except PeerError:
+        raise
+    except RuntimeError as error:
+        raise PeerError(
+            f"the ranks met, but gloo could not connect them: {error}. If they are on several "
+            "networks, name the one to use in GLOO_SOCKET_IFNAME.",
+            [peer for peer in range(size) if peer != rank],
+        ) from None
+    finally:
+        store.release()
+
+
+def _tensor(array: NDArray[np.uint8]) -> torch.Tensor:
+    if not array.flags.writeable:  # torch would warn, although a send only reads
+        memory = (ctypes.c_uint8 * array.size).from_address(array.ctypes.data)
+        memory.owner = array  # type: ignore[attr-defined]
+        array = np.frombuffer(memory, np.uint8)
+    return torch.from_numpy(array)
+
+
+def _lost(peer: int) -> PeerError:
+    return PeerError(f"rank {peer} died, or the connection to it was lost.", [peer])
+
+
+def _write_farewell(failure: PeerError | None) -> NDArray[np.uint8]:
+    ranks, words = (failure.ranks[:128], str(failure)) if failure else (None, "")
+    text = f"{json.dumps(ranks)}\n{words}".encode(errors="replace")[:_FAREWELL_BYTES]
+    return np.frombuffer(bytearray(text), np.uint8)
+
+
+def _read_farewell(text: NDArray[np.uint8]) -> PeerError | None:
+    first, _, words = text.tobytes().rstrip(b"\0").decode(errors="replace").partition("\n")
+    ranks = json.loads(first)
+    return None if ranks is None else PeerError(words, map(int, ranks))
