@@ -1,9 +1,12 @@
 """The process's plugins: those of the entry-point group, and those passed to `register`."""
 
+import contextlib
+import importlib
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
 from collectives.core.errors import PluginError, UnsupportedError, add_context
 from collectives.core.locks import fork_safe_lock
@@ -11,43 +14,66 @@ from collectives.core.specs import Tensor, TensorSpec
 from collectives.plugins.catalog import Catalog
 from collectives.plugins.parts import Hooks, Parts
 
-_RESERVED = {"backends": {"python"}, "engines": {"host", "device"}}
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_RESERVED = {
+    "backends": {"python"},
+    "engines": {"host", "device"},
+    "transports": {"shm", "threads"},
+}
 
 
-@dataclass
+@dataclass(eq=False)
 class Plugin:
     """A plugin is dormant until it has either `parts` or an `error`."""
 
     name: str
+    entry_point: "EntryPoint | None" = None
     source: object = None
     hooks: Hooks | None = None
     framework: str | None = None
     parts: Parts | None = None
     error: str | None = None
+    absent: bool = False  # the error is only that its framework is not installed
 
     @property
     def dormant(self) -> bool:
         return self.parts is None and self.error is None
 
 
+class _Loading(threading.local):
+    """The plugins whose code this thread is in, which may itself call the library."""
+
+    def __init__(self) -> None:
+        self.plugins: set[Plugin] = set()
+
+
 class Registry:
+    """No plugin's code runs under the lock: that code imports, and imports have locks too."""
+
     def __init__(self) -> None:
         self.catalog = Catalog()
         """Read without the lock on every call, so it is replaced whole."""
         self._plugins: list[Plugin] = []
         self._discovered = False
         self._lock = fork_safe_lock()
+        self._loading = _Loading()
 
     def plugins(self) -> list[Plugin]:
-        with self._lock:
+        """All of them, with the entry points imported, so that their frameworks are known."""
+        if not self._discovered:
             self._discover()
-            return list(self._plugins)
+        for plugin in self._plugins:
+            if plugin.dormant and plugin.hooks is None:
+                self._isolate(plugin, _import)
+        return list(self._plugins)
 
     def wake(self, wanted: Callable[[Plugin], bool] = lambda plugin: False) -> Catalog:
         """The catalog, with every plugin whose framework is imported or that is `wanted`."""
         for plugin in self.plugins():
-            if plugin.dormant and (_framework_imported(plugin) or wanted(plugin)):
-                self._isolate(plugin, partial(self._activate, plugin))
+            if plugin.dormant and plugin.hooks and (_framework_imported(plugin) or wanted(plugin)):
+                self._isolate(plugin, self._activate)
         return self.catalog
 
     def describe(self, value: Tensor) -> TensorSpec:
@@ -68,17 +94,20 @@ class Registry:
         return "".join(f" The plugin '{each.name}' failed to load: {each.error}" for each in failed)
 
     def register(self, source: object, name: str | None) -> None:
+        if not isinstance(name, str | None):
+            raise PluginError(f"a plugin's name must be a string, but is {name!r}.")
         plugin = Plugin(name or getattr(source, "__name__", None) or type(source).__name__)
         self.wake()
         try:
             _open(plugin, source)
+            self._check_transports(plugin)
             parts = plugin.hooks.parts() if plugin.hooks and _framework_imported(plugin) else None
             with self._lock:
-                for other in self._plugins:
-                    if other.source is source or (name and other.name == name):
-                        raise PluginError("it is registered already. Unregister it first.")
+                twins = [p for p in self._plugins if p.source is source or p.name == name]
+                if not all(twin.error for twin in twins):  # one that failed may be tried again
+                    raise PluginError("it is registered already. Unregister it first.")
                 self._add_parts(plugin, parts)
-                self._plugins.append(plugin)
+                self._plugins = [*(p for p in self._plugins if p not in twins), plugin]
                 self._publish()
         except PluginError as error:
             add_context(error, f"plugin '{plugin.name}'")
@@ -87,64 +116,97 @@ class Registry:
             raise PluginError(f"plugin '{plugin.name}': {type(error).__name__}: {error}") from error
 
     def unregister(self, source: object) -> None:
+        self.plugins()
         with self._lock:
-            for plugin in self.plugins():
+            for plugin in self._plugins if source is not None else ():
                 if plugin.source is source or (isinstance(source, str) and plugin.name == source):
                     self._plugins = [other for other in self._plugins if other is not plugin]
                     return self._publish()
-        raise PluginError(f"{source!r} is not a registered plugin.")
+            names = ", ".join(plugin.name for plugin in self._plugins)
+        raise PluginError(f"{source!r} is not a registered plugin. These are: {names}.")
 
     def _discover(self) -> None:
-        if self._discovered:
-            return
         from importlib.metadata import entry_points  # slow to import
 
         points = sorted(entry_points(group="collectives"), key=lambda p: (p.name, p.value))
-        self._discovered = True
-        for point in points:
-            plugin = Plugin(point.name)
-            self._plugins.append(plugin)
-            self._isolate(plugin, lambda: _open(plugin, point.load()))  # noqa: B023
+        with self._lock:
+            if not self._discovered:
+                self._plugins = [Plugin(point.name, point) for point in points]
+                self._discovered = True
 
-    def _isolate(self, plugin: Plugin, step: Callable[[], None]) -> None:
+    def _isolate(self, plugin: Plugin, step: Callable[[Plugin], None]) -> None:
         """Run a step of loading, so that its failure costs that plugin alone."""
+        if plugin in self._loading.plugins:
+            return
+        self._loading.plugins.add(plugin)
         try:
-            step()
-        except Exception as error:
-            plugin.error = f"{type(error).__name__}: {error}"
-            # An extra that is not installed is no fault.
-            if not (isinstance(error, ModuleNotFoundError) and error.name == plugin.framework):
-                import logging
+            step(plugin)
+        except (Exception, SystemExit) as error:
+            self._fail(plugin, error)
+        finally:
+            self._loading.plugins.remove(plugin)
 
-                logging.getLogger("collectives").warning(
-                    "the plugin '%s' failed to load: %s", plugin.name, plugin.error
-                )
+    def _fail(self, plugin: Plugin, error: BaseException) -> None:
+        with self._lock:
+            if not plugin.dormant:  # another thread got there first
+                return
+            if isinstance(error, ModuleNotFoundError) and plugin.framework:
+                plugin.absent = f"{plugin.framework}.".startswith(f"{error.name}.")
+            plugin.error = f"{type(error).__name__}: {error}"
+        if not plugin.absent:
+            import logging  # slow to import
+
+            logging.getLogger("collectives").warning(
+                "the plugin '%s' failed to load: %s", plugin.name, plugin.error
+            )
 
     def _activate(self, plugin: Plugin) -> None:
-        if plugin.hooks is None:  # it is importing this library's API while it loads
-            return
-        parts = plugin.hooks.parts()  # without the lock: it imports, and imports have locks too
+        assert plugin.hooks is not None
+        parts = plugin.hooks.parts()
         with self._lock:
             if plugin.dormant:
                 self._add_parts(plugin, parts)
                 self._publish()
 
     def _add_parts(self, plugin: Plugin, parts: Parts | None) -> None:
-        for field in Parts._fields if parts else ():
-            taken = dict.fromkeys(_RESERVED.get(field, ()), "collectives")
-            for other in self._plugins:
-                taken |= {part.name: other.name for part in getattr(other.parts, field, ())}
-            for part in getattr(parts, field):
-                if part.name in taken:
-                    raise PluginError(
-                        f"'{taken[part.name]}' already has '{part.name}' among its {field}. "
-                        "Rename one, or unregister the other."
-                    )
-                taken[part.name] = plugin.name
+        if parts:
+            _check_names(plugin, parts, {p: p.parts for p in self._plugins if p.parts})
         plugin.parts = parts
+
+    def _check_transports(self, plugin: Plugin) -> None:
+        """A dormant plugin's transports are in force, so their names are taken already."""
+        if plugin.hooks and (transports := plugin.hooks.transports()):
+            others = {p: p.parts for p in self._plugins if p.parts}
+            for other in self._plugins:
+                if other.dormant and other.hooks:
+                    with contextlib.suppress(Exception):  # it is reported when that plugin wakes
+                        others[other] = Parts(transports=other.hooks.transports())
+            _check_names(plugin, Parts(transports=transports), others)
 
     def _publish(self) -> None:
         self.catalog = Catalog(plugin.parts for plugin in self._plugins if plugin.parts)
+
+
+def _check_names(plugin: Plugin, parts: Parts, others: Mapping[Plugin, Parts]) -> None:
+    for field in Parts._fields:
+        taken = dict.fromkeys(_RESERVED[field], "collectives")
+        for other, its_parts in others.items():
+            taken |= {part.name: other.name for part in getattr(its_parts, field)}
+        for part in getattr(parts, field):
+            if part.name in taken:
+                raise PluginError(
+                    f"'{taken[part.name]}' already has '{part.name}' among its {field}. "
+                    "Rename one, or unregister the other."
+                )
+            taken[part.name] = plugin.name
+
+
+def _import(plugin: Plugin) -> None:
+    assert plugin.entry_point is not None
+    module = importlib.import_module(plugin.entry_point.module)
+    # The program itself may be importing the module, which then has no hooks yet.
+    if not getattr(module.__spec__, "_initializing", False):
+        _open(plugin, plugin.entry_point.load())
 
 
 def _open(plugin: Plugin, source: object) -> None:
@@ -162,7 +224,8 @@ registry = Registry()
 def register(plugin: object, name: str | None = None) -> None:
     """Add a plugin: a module or an object whose hooks are marked with `@collectives.hookimpl`.
 
-    A malformed plugin, or one that reuses the name of a backend or an engine, raises `PluginError`.
+    A malformed plugin, or one whose backend, engine or transport has a name that is taken, raises
+    `PluginError`.
     """
     registry.register(plugin, name)
 
