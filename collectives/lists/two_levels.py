@@ -29,6 +29,7 @@ class Levels(NamedTuple):
 
     reducing: tuple[Island, ...]
     fanning: tuple[Island, ...]
+    uploads: tuple[int, ...]  # the targets that get their result from the host
 
 
 def find_levels(chooser: Chooser, call: Call, leaf: Leaf) -> Levels | None:
@@ -42,6 +43,8 @@ def find_levels(chooser: Chooser, call: Call, leaf: Leaf) -> Levels | None:
 
     def can_reduce(island: Island) -> bool:
         sources = [leaf.sources[member] for member in island]
+        if sum(source.dtype.itemsize for source in sources) < _wide(leaf).itemsize:
+            return False  # their partial result is larger than they are
         if _needs_preparing(call, leaf):
             local = chooser.backends[sources[0].device.backend].local
             dtypes = {leaf.dtype, _wide(leaf), *(source.dtype for source in sources)}
@@ -58,8 +61,14 @@ def find_levels(chooser: Chooser, call: Call, leaf: Leaf) -> Levels | None:
         if (len(island) > 1 or _beside_source(call, leaf, island))
         and accepted(_fan_out(call, leaf, island))
     ]
-    levels = Levels(tuple(filter(can_reduce, reducing)), tuple(fanning))
-    return levels if any(levels) else None
+    fanned = {
+        position
+        for island in fanning
+        for position in (island if _beside_source(call, leaf, island) else island[1:])
+    }
+    uploads = tuple(position for position in range(len(leaf.targets)) if position not in fanned)
+    levels = Levels(tuple(filter(can_reduce, reducing)), tuple(fanning), uploads)
+    return levels if levels.reducing or levels.fanning else None
 
 
 def _islands(specs: Sequence[TensorSpec]) -> list[Island]:
@@ -73,6 +82,11 @@ def _islands(specs: Sequence[TensorSpec]) -> list[Island]:
 def _wide(leaf: Leaf) -> DType:
     """What partial results are held in, so that narrow floats neither overflow nor round twice."""
     return accumulator(leaf.dtype) if leaf.op in ROUNDING else leaf.dtype
+
+
+def _as(array: Array, dtype: DType) -> Array:
+    """Even a cast to its own dtype would cost a narrow float its NaN payloads."""
+    return array if array.dtype == dtype else cast(array, dtype)
 
 
 def _needs_preparing(call: Call, leaf: Leaf) -> bool:
@@ -106,29 +120,24 @@ class TwoLevels:
         self._plan, self._backends = writer.plan, writer.chooser.backends
 
     def write(self, wires: Sequence[Wire]) -> None:
-        call, first = self._call, wires[0].leaf
+        members = range(len(wires[0].leaf.sources))
         # Each group of members becomes one array on the host.
         reduced = {member for island in self._levels.reducing for member in island}
-        alone = [(member,) for member in range(len(first.sources)) if member not in reduced]
+        alone = [(member,) for member in members if member not in reduced]
         groups = sorted([*self._levels.reducing, *alone])
         partials = [self._reduce(wires, group) for group in groups]
         wholes = self._collect(wires, groups, list(zip(*partials)))
-
-        fanned = {
-            position
-            for island in self._levels.fanning
-            for position in (island if _beside_source(call, first, island) else island[1:])
-        }
-        self._deliver(wires, wholes, [j for j in range(len(first.targets)) if j not in fanned])
+        self._deliver(wires, wholes, self._levels.uploads)
         for island in self._levels.fanning:
-            parts = []
-            for leaf, reads, writes in wires:
-                slots = [writes[position] for position in island]
-                source, *targets = (
-                    [reads[0], *slots] if _beside_source(call, leaf, island) else slots
-                )
-                parts.append((_fan_out(call, leaf, island), [source], targets))
-            self._natively(parts)
+            self._spread(wires, island)
+
+    def _spread(self, wires: Sequence[Wire], island: Island) -> None:
+        parts = []
+        for leaf, reads, writes in wires:
+            slots = [writes[position] for position in island]
+            source, *targets = slots if island[0] in self._levels.uploads else [reads[0], *slots]
+            parts.append((_fan_out(self._call, leaf, island), [source], targets))
+        self._natively(parts)
 
     def _natively(self, parts: Sequence[tuple[Call, Sequence[int], Sequence[int]]]) -> None:
         call = parts[0][0]
@@ -200,8 +209,8 @@ class TwoLevels:
             if merged:
                 weights = (weights or Weights([1] * call.members)).merged(groups)
             wholes = [make() for make in makers]
-            program.run(list(map(cast, reader.read(tensors), wide)), wholes, weights)
-            return list(map(cast, wholes, narrow))
+            program.run(list(map(_as, reader.read(tensors), wide)), wholes, weights)
+            return list(map(_as, wholes, narrow))
 
         reads = [slot for parts in partials for _, slot in parts]
         writes = self._plan.slots(len(wires))
