@@ -7,10 +7,10 @@ that it reduces rightly, and new outputs. Work goes on each device's current str
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import nccl
 
 from collectives import Call, Declined, Engine, Leaf, ReduceOp, Weights
 from collectives_torch.local import TorchLocal, dense, reinterpreted
@@ -42,18 +42,12 @@ class NcclEngine(Engine):
     reductions = tuple(_CODES)
     options = ("weights",)
 
-    def __init__(self, library: Any = None) -> None:
-        """`library` stands in for `torch.cuda.nccl`."""
-        if library is None and hasattr(torch._C, "_nccl_all_reduce"):
-            from torch.cuda import nccl as library
-        self._nccl = library
-
     def prepare(self, call: Call) -> Callable[..., list[Tensor]] | Declined:
         leaf = call.leaf
         members = leaf.targets if call.operation == "broadcast" else leaf.sources
         if any(device.kind != "cuda" for device in leaf.devices):
             return Declined("not all members are on CUDA devices")
-        if self._nccl is None:
+        if not hasattr(torch._C, "_nccl_all_reduce"):  # `is_available` would warn
             return Declined("this build of torch has no NCCL")
         if len({member.device for member in members}) < len(members):
             return Declined("two members share a GPU")
@@ -62,63 +56,62 @@ class NcclEngine(Engine):
         if leaf.op and (reason := _why_not_reduce(leaf)):
             return Declined(reason)
         if leaf.op:
-            return partial(self._reduce, call)
-        return partial(self._broadcast if call.operation == "broadcast" else self._all_gather, leaf)
+            return partial(_reduce, call)
+        return partial(_broadcast if call.operation == "broadcast" else _all_gather, leaf)
 
-    def _reduce(
-        self, call: Call, tensors: Sequence[Tensor], weights: Weights | None = None
-    ) -> list[Tensor]:
-        leaf, dtype = call.leaf, torch_dtype(call.leaf.dtype)
-        assert leaf.op is not None
-        code, dim, wide = _CODES[leaf.op], leaf.split_dim, _WIDENED.get(dtype, dtype)
-        if leaf.op is ReduceOp.MEAN and dtype is torch.bfloat16:
-            wide = torch.float32
-        terms = [tensor.detach().to(wide) for tensor in tensors]
-        if weights:
-            terms = [x * w if w else torch.zeros_like(x) for x, w in zip(terms, weights.factors)]
-        terms = [dense(x if dim is None else x.movedim(dim, 0)) for x in terms]
-        shape = terms[0].shape if dim is None else (leaf.sizes[0][0], *terms[0].shape[1:])
-        totals = [terms[member].new_empty(shape) for member in call.receivers]
-        inputs, outputs = list(map(_as_nccl_reduces, terms)), list(map(_as_nccl_reduces, totals))
 
-        # Each order of devices costs a communicator for good, so sort where order is free.
-        order = sorted(range(call.members), key=lambda i: leaf.sources[i].device.index or 0)
-        with _one_at_a_time:
-            if call.operation == "reduce_scatter":
-                self._nccl.reduce_scatter(inputs, outputs, op=code)
-            elif call.operation == "reduce":
-                root = order.index(call.root)
-                self._nccl.reduce([inputs[i] for i in order], outputs[0], root=root, op=code)
-            else:
-                self._nccl.all_reduce(
-                    [inputs[i] for i in order], [outputs[i] for i in order], op=code
-                )
+def _reduce(call: Call, tensors: Sequence[Tensor], weights: Weights | None = None) -> list[Tensor]:
+    leaf, dtype = call.leaf, torch_dtype(call.leaf.dtype)
+    assert leaf.op is not None
+    code, dim, wide = _CODES[leaf.op], leaf.split_dim, _WIDENED.get(dtype, dtype)
+    if leaf.op is ReduceOp.MEAN and dtype is torch.bfloat16:
+        wide = torch.float32
+    terms = [tensor.detach().to(wide) for tensor in tensors]
+    if weights:
+        terms = [x * w if w else torch.zeros_like(x) for x, w in zip(terms, weights.factors)]
+    terms = [dense(x if dim is None else x.movedim(dim, 0)) for x in terms]
+    shape = terms[0].shape if dim is None else (leaf.sizes[0][0], *terms[0].shape[1:])
+    totals = [terms[member].new_empty(shape) for member in call.receivers]
+    inputs, outputs = list(map(_as_nccl_reduces, terms)), list(map(_as_nccl_reduces, totals))
 
-        if leaf.op is ReduceOp.MEAN:
-            totals = [_local.divide(x, weights.total if weights else call.members) for x in totals]
-        return [(x if dim is None else x.movedim(0, dim).contiguous()).to(dtype) for x in totals]
+    # Each order of devices costs a communicator for good, so sort where order is free.
+    order = sorted(range(call.members), key=lambda i: leaf.sources[i].device.index or 0)
+    with _one_at_a_time:
+        if call.operation == "reduce_scatter":
+            nccl.reduce_scatter(inputs, outputs, op=code)
+        elif call.operation == "reduce":
+            root = order.index(call.root)
+            nccl.reduce([inputs[i] for i in order], outputs[0], root=root, op=code)
+        else:
+            nccl.all_reduce([inputs[i] for i in order], [outputs[i] for i in order], op=code)
 
-    def _all_gather(self, leaf: Leaf, tensors: Sequence[Tensor]) -> list[Tensor]:
-        stacks = [x.new_empty((len(tensors), *x.shape)) for x in tensors]
-        inputs, outputs = list(map(_as_bytes, tensors)), list(map(_as_bytes, stacks))
-        with _one_at_a_time:
-            self._nccl.all_gather(inputs, outputs)
-        shape, dim = leaf.targets[0].shape, leaf.concat_dim or 0
-        return [stack.movedim(0, dim).contiguous().view(shape).detach() for stack in stacks]
+    if leaf.op is ReduceOp.MEAN:
+        totals = [_local.divide(x, weights.total if weights else call.members) for x in totals]
+    return [(x if dim is None else x.movedim(0, dim).contiguous()).to(dtype) for x in totals]
 
-    def _broadcast(self, leaf: Leaf, tensors: Sequence[Tensor]) -> list[Tensor]:
-        (source,), home = tensors, leaf.sources[0].device
-        results = {
-            target.device: _local.copy(source.detach(), home)
-            if target.device is home
-            else source.new_empty(target.shape, device=torch_device(target.device))
-            for target in leaf.targets
-        }
-        others = sorted(set(results) - {home}, key=lambda device: device.index or 0)
-        buffers = [_as_bytes(source), *(_as_bytes(results[device]) for device in others)]
-        with _one_at_a_time:
-            self._nccl.broadcast(buffers, root=0)  # up to torch 2.13, any root means member 0
-        return list(results.values())
+
+def _all_gather(leaf: Leaf, tensors: Sequence[Tensor]) -> list[Tensor]:
+    stacks = [x.new_empty((len(tensors), *x.shape)) for x in tensors]
+    inputs, outputs = list(map(_as_bytes, tensors)), list(map(_as_bytes, stacks))
+    with _one_at_a_time:
+        nccl.all_gather(inputs, outputs)
+    shape, dim = leaf.targets[0].shape, leaf.concat_dim or 0
+    return [stack.movedim(0, dim).contiguous().view(shape).detach() for stack in stacks]
+
+
+def _broadcast(leaf: Leaf, tensors: Sequence[Tensor]) -> list[Tensor]:
+    (source,), home = tensors, leaf.sources[0].device
+    results = {
+        target.device: _local.copy(source.detach(), home)
+        if target.device is home
+        else source.new_empty(target.shape, device=torch_device(target.device))
+        for target in leaf.targets
+    }
+    others = sorted(set(results) - {home}, key=lambda device: device.index or 0)
+    buffers = [_as_bytes(source), *(_as_bytes(results[device]) for device in others)]
+    with _one_at_a_time:
+        nccl.broadcast(buffers, root=0)  # up to torch 2.13, any root means member 0
+    return list(results.values())
 
 
 def _why_not_reduce(leaf: Leaf) -> str | None:

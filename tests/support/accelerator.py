@@ -90,7 +90,7 @@ class ChipLocal(Local):
 
 
 class Accelerator(Backend):
-    """Both the plugin and its backend. Without `local`, it has only the required methods' powers."""
+    """Both the plugin and its backend. Without `local`, every call goes through the host."""
 
     def __init__(self, name="sim", chips=4, local=True):
         self.name, self._chips = name, chips
