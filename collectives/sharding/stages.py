@@ -97,10 +97,9 @@ class CollectiveStage(Stage):
         # All ranks take the lines in one order, so that none waits for a rank that waits for it.
         for line in grid.lines(self._step.axes).tolist():
             if slots := [slot[position] for position in line if position in slot]:
-                group = None
-                if team and len(slots) < len(line):
-                    group = team.world._among(tuple(grid.ranks[position] for position in line))
-                self._lines.append((slots, group, self._arguments(line, group is None)))
+                on_list = len(slots) == len(line)
+                ranks = None if on_list else tuple(grid.ranks[position] for position in line)
+                self._lines.append((slots, ranks, self._arguments(line, on_list)))
 
     def _arguments(self, line: list[int], on_list: bool) -> dict[str, Any]:
         step, both_dims = self._step, self._step.operation == "all_to_all"
@@ -119,9 +118,9 @@ class CollectiveStage(Stage):
         inputs = self._members([work.values[task.leaf] for task in tasks])
         outs = self._outs(work)
         results: list[Any] = [None] * len(inputs)
-        for slots, group, arguments in self._lines:
-            if group is not None:
-                (slot,) = slots
+        for slots, ranks, arguments in self._lines:
+            if ranks and self._team:
+                (slot,), group = slots, self._team.world._among(ranks)
                 out = outs and outs[slot]
                 results[slot] = getattr(group, name)(inputs[slot], out=out, **arguments)
                 continue

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -35,8 +35,9 @@ class Team:
         self.takes_part = self.here in self.ranks
         self.has_peers = self.takes_part and len(self.ranks) > 1
 
-    @cached_property
+    @property
     def group(self) -> Group:
+        # It may wait for peers, so no cached_property: Python 3.11 has one lock for all instances.
         return self.world._among(self.ranks)
 
     def agree(self, title: str, recorded: Sequence[int] = ()) -> None:
