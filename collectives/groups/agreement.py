@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from collectives.core.call import Call, row_of
 from collectives.core.dtypes import Kind, kind_of
-from collectives.core.errors import GradientError, MismatchError
+from collectives.core.errors import GradientError, MismatchError, OutOfRangeError
 from collectives.core.operations import OPERATIONS
 from collectives.core.request import Request
 from collectives.core.rules import build_call
 from collectives.core.specs import Device
 from collectives.groups.headers import Header
+from collectives.plugins.transport import named
 
 if TYPE_CHECKING:
     from collectives.groups.outlines import Outline
@@ -42,9 +43,9 @@ def agree(headers: Sequence[Header]) -> Agreement:
     if row is None:  # no tensors, so the frames are all there is to it
         return Agreement(request, Call("all_reduce", (), size), (), [], None, [])
 
-    senders: Sequence[int] = range(size)
-    if row.senders == "one" and request.root in senders:
-        senders = (request.root,)
+    if not 0 <= request.root < size:
+        raise OutOfRangeError(f"root is {request.root}, but the ranks are 0 to {size - 1}.")
+    senders = (request.root,) if row.senders == "one" else range(size)
     first = headers[senders[0]]
     positions = [_positions(headers, senders[0], sender) for sender in senders]
     leaves = list(zip(*([headers[s].specs[i] for i in at] for s, at in zip(senders, positions))))
@@ -71,11 +72,6 @@ def who_has_what(values: Sequence[str], verb: str = "passed") -> str:
         ranks.setdefault(value, []).append(rank)
     first, *others = (f"{named(group)} {verb} {value}" for value, group in ranks.items())
     return f"{first}, but {'; '.join(others)}"
-
-
-def named(ranks: Sequence[int]) -> str:
-    *most, last = map(str, ranks)
-    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
 
 
 def require_equal(values: Sequence[Any], say: Callable[[Any], str], verb: str = "passed") -> None:

@@ -2,11 +2,10 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, PeerError
-from collectives.groups.agreement import named
 from collectives.plugins.transport import Link
 
 T = TypeVar("T")
@@ -20,20 +19,6 @@ def parse_timeout(timeout: Any) -> float | None:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise ArgumentError(f"timeout is {timeout!r}, but must be positive seconds, or None.")
     return None if timeout == math.inf else min(float(timeout), threading.TIMEOUT_MAX / 2)
-
-
-def missing(ranks: Sequence[int], timeout: float | None) -> PeerError:
-    """For links: the error of a deadline that has passed."""
-    return PeerError(
-        f"{named(ranks)} did not come within {timeout:g} s. Every rank must make the same calls; "
-        "if it is only slow, raise the timeout.",
-        ranks,
-    )
-
-
-def departed(ranks: Sequence[int]) -> PeerError:
-    """For links: the error of waiting for ranks that have closed the group."""
-    return PeerError(f"{named(ranks)} left the group without making this call.", ranks)
 
 
 class Connection:

@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from collectives.core.errors import PeerError
@@ -10,6 +11,9 @@ from collectives.groups.group import Group
 
 # An error that only echoes another rank's is less of a cause than that one.
 RAISED, DIED, RELAYED, ABANDONED = range(4)
+
+launched: ContextVar[Group | None] = ContextVar("launched", default=None)
+"""The world of the rank that `launch` is running here."""
 
 
 class Outcome(NamedTuple):
@@ -30,6 +34,7 @@ def failed(rank: int, error: BaseException) -> Outcome:
 
 def perform(job: Callable[[Group], Any], world: Group, last: bool) -> Outcome:
     """A rank that fails leaves its groups, so that no peer waits for it. So does one that is done."""
+    launched.set(world)
     try:
         value = job(world)
         if last:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError
-from collectives.groups.connection import departed, missing
 from collectives.plugins.transport import Link, Parcels
 
 _Route = tuple[int, int, int]  # channel, sender, receiver
@@ -44,7 +43,7 @@ class ThreadLink(Link):
             hub.changed.notify_all()
             try:
                 if not hub.changed.wait_for(lambda: self._none_of(self._peers(waiting)), timeout):
-                    raise missing(self._peers(waiting), timeout)
+                    raise self.missing(self._peers(waiting), timeout)
             finally:
                 for route in waiting:
                     del hub.posted[route]
@@ -72,7 +71,7 @@ class ThreadLink(Link):
         if hub.failure:
             raise PeerError(str(hub.failure), hub.failure.ranks)
         if gone := sorted(hub.closed.intersection([*peers, self.rank])):
-            raise departed(gone)
+            raise self.departed(gone)
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
         with self._hub.changed:
@@ -82,7 +81,7 @@ class ThreadLink(Link):
                 del self._hub.offspring[name]
             self._hub.changed.notify_all()
             if not self._hub.changed.wait_for(lambda: self._none_of(sorted(absent)), timeout):
-                raise missing(sorted(absent), timeout)
+                raise self.missing(sorted(absent), timeout)
         return ThreadLink(hub, ranks.index(self.rank))
 
     def close(self, failure: PeerError | None = None) -> None:

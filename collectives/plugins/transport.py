@@ -21,6 +21,11 @@ LinkRunner: TypeAlias = Callable[
 ]
 
 
+def named(ranks: Sequence[int]) -> str:
+    *most, last = map(str, ranks)
+    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
+
+
 class Meeting(NamedTuple):
     """Where ranks find each other, and how many seconds they wait (None: no limit).
 
@@ -112,6 +117,20 @@ class Link(ABC):
         It overlaps no input, or is that leaf's input in `all_reduce`, `reduce` or `broadcast`.
         """
         return Declined("it has no collectives of its own")
+
+    @staticmethod
+    def missing(ranks: Sequence[int], timeout: float | None) -> PeerError:
+        """The error for a deadline that has passed."""
+        return PeerError(
+            f"{named(ranks)} did not come within {timeout:g} s. Every rank must make the same "
+            "calls; if it is only slow, raise the timeout.",
+            ranks,
+        )
+
+    @staticmethod
+    def departed(ranks: Sequence[int]) -> PeerError:
+        """The error for waiting on ranks that have closed the group."""
+        return PeerError(f"{named(ranks)} left the group without making this call.", ranks)
 
     @cached_property
     def _frames(self) -> list[Array]:

@@ -16,13 +16,11 @@ from typing import NoReturn
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError
-from collectives.groups.agreement import named
-from collectives.groups.connection import departed, missing
 from collectives.groups.frames import aligned
 from collectives.groups.headers import reading
 from collectives.groups.shm.neighbours import Neighbours
 from collectives.groups.shm.segment import ALARM, ARRIVALS, EPITAPH_BYTES, Segment, create
-from collectives.plugins.transport import Link, Parcels
+from collectives.plugins.transport import Link, Parcels, named
 
 _FRAMES_BYTES = 512 << 10  # what a rank reads in all, when each puts its whole payload in its frame
 _open_links: "weakref.WeakSet[SharedLink]" = weakref.WeakSet()
@@ -174,7 +172,7 @@ class SharedLink(Link):
             try:
                 self._check(segment, absent(), involved)
                 if timeout is not None and time.monotonic() - start > timeout and absent():
-                    raise missing(absent(), timeout)
+                    raise self.missing(absent(), timeout)
             except PeerError:
                 if not ready():  # the peer may have done its part just before it went
                     raise
@@ -191,7 +189,7 @@ class SharedLink(Link):
         if dead := [rank for rank in gone if rank not in closed]:
             raise PeerError(f"{named(dead)} died, or exited without closing the group.", dead)
         if left := [rank for rank in absent if rank in closed]:
-            raise departed(left)
+            raise self.departed(left)
 
 
 def _read_epitaph(segment: Segment, rank: int) -> tuple[float, PeerError]:

@@ -13,12 +13,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, PeerError
-from collectives.groups.connection import missing
 from collectives.groups.frames import MAGIC
 from collectives.groups.headers import reading
 from collectives.groups.shm.neighbours import Neighbours, mailbox, receive
 from collectives.groups.shm.segment import Segment, create
-from collectives.plugins.transport import Meeting
+from collectives.plugins.transport import Link, Meeting
 
 _FORMAT = MAGIC.hex()
 _LONGEST_ADDRESS = 107
@@ -127,7 +126,7 @@ class _Party:
 
     def _admit(self, listener: socket.socket) -> None:
         if self._is_late():
-            raise missing(self._absent(), self._meeting.timeout)
+            raise Link.missing(self._absent(), self._meeting.timeout)
         try:
             listener.settimeout(self._left())
             guest = self._stack.enter_context(listener.accept()[0])
@@ -182,7 +181,7 @@ class _Party:
                 if complaint:
                     raise MismatchError(complaint) if mismatch else PeerError(complaint, absent)
         except TimeoutError:
-            raise missing(absent, timeout) from None
+            raise Link.missing(absent, timeout) from None
         except ConnectionError:
             raise PeerError("rank 0 left while the ranks were meeting.", [0]) from None
 
@@ -199,7 +198,7 @@ class _Party:
                     self._stack.enter_context(attempt.pop_all())
                     return host
             time.sleep(_RETRY_SECONDS)
-        raise missing([0], self._meeting.timeout)
+        raise Link.missing([0], self._meeting.timeout)
 
 
 def _new_socket() -> socket.socket:

@@ -1,0 +1,174 @@
+"""Processes on `shm`, beside raw gloo and MPICH in the same processes. Tensors are torch's.
+
+    python -m benchmarks.shm [all_reduce | 2 | 4 | 8 ...]
+
+`all_reduce` is the race with MPICH on two ranks; a number is every operation on that many.
+"""
+
+import fcntl
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import collectives
+from benchmarks.report import duration, print_table, size, timed
+from collectives.cli.timing import race
+
+SIZES = (1 << 10, 1 << 20, 16 << 20)
+
+
+def start_gloo(world, folder):
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = dist.FileStore(os.path.join(folder, "gloo"), world.size)
+    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
+    return dist
+
+
+def member(world, nbytes, dtype):
+    """Small whole numbers, whose sums are exact in any order."""
+    import torch
+
+    return ((torch.arange(nbytes // dtype.itemsize) + world.rank) % 13).to(dtype)
+
+
+def run_race(world, contenders, seconds, rounds):
+    return race(contenders, seconds, rounds, agree=lambda count: world.all_reduce(count, "min"))
+
+
+def all_reduce_rows(world, dist, comm):
+    import torch
+
+    for nbytes in (SIZES[0], 64 << 10, *SIZES[1:]):
+        x = member(world, nbytes, torch.float32)
+        ours, theirs, by_mpi = torch.empty_like(x), x.clone(), torch.empty_like(x).numpy()
+        array = x.numpy().copy()
+        contenders = {
+            "torch": partial(world.all_reduce, x, out=ours),
+            "numpy": partial(world.all_reduce, array, out=array.copy()),
+            "gloo": partial(dist.all_reduce, theirs),
+            "mpich": partial(comm.Allreduce, array, by_mpi),
+        }
+        results = {name: run() for name, run in contenders.items()}
+        for other in (theirs.numpy(), by_mpi, results["numpy"]):
+            assert (ours.numpy() == other).all()
+        times = run_race(world, contenders, 0.6, 9)
+        ratios = (times[peer].median / times["torch"].median for peer in ("gloo", "mpich"))
+        yield size(nbytes), *map(timed, times.values()), *(f"{ratio:.3g}×" for ratio in ratios)
+
+
+def under_mpiexec(folder):
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD
+    with collectives.connect(os.path.join(folder, "shm"), comm.rank, comm.size) as world:
+        dist = start_gloo(world, folder)
+        rows = list(all_reduce_rows(world, dist, comm))
+        dist.destroy_process_group()
+    if world.is_main:
+        header = ["size", "shm", "shm, NumPy", "gloo", "MPICH", "gloo / shm", "MPICH / shm"]
+        print_table("all_reduce of float32 with out=, on 2 processes", header, rows)
+
+
+def isolated(folder):
+    """mpiexec listens on every interface, so it runs in a network namespace with only loopback."""
+    set_flags, up = 0x8914, 0x1
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+    mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
+    command = [mpiexec, "-n", "2", sys.executable, "-m", "benchmarks.shm", "--rank", folder]
+    subprocess.run(command, check=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+
+def pairs(world, dist, nbytes):
+    """For each operation: our call, gloo's call, and the tensor that gloo leaves its result in.
+
+    `nbytes` is the size of the larger of a rank's input and its result.
+    """
+    import torch
+
+    x, half = member(world, nbytes, torch.float32), member(world, nbytes, torch.bfloat16)
+    part, root = x[: len(x) // world.size].clone(), world.is_main
+    parts = list(x.chunk(world.size)) if root else None
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+
+    def shift(out):
+        for work in (dist.isend(x, after), dist.irecv(out, before)):
+            work.wait()
+
+    def gather(out):
+        dist.gather(part, list(out.chunk(world.size)) if root else None)
+
+    gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    for name, ours, given, like, gloo in [
+        ("all_reduce", world.all_reduce, x, x, dist.all_reduce),
+        ("all_reduce, bf16", world.all_reduce, half, half, dist.all_reduce),
+        ("reduce", world.reduce, x, x, lambda out: dist.reduce(out, 0)),
+        ("reduce_scatter", world.reduce_scatter, x, part, lambda out: reduce_scatter(out, x)),
+        ("all_gather", world.all_gather, part, x, lambda out: gather_single(out, part)),
+        ("gather", world.gather, part, x, gather),
+        ("all_to_all", world.all_to_all, x, x, lambda out: dist.all_to_all_single(out, x)),
+        ("broadcast", world.broadcast, None, x, lambda out: dist.broadcast(out, 0)),
+        ("scatter", world.scatter, x, part, lambda out: dist.scatter(out, parts)),
+        ("shift", world.shift, x, x, shift),
+    ]:
+        out, theirs = like.clone(), like.clone()
+        given = out if given is None else given  # in place, as gloo's is
+        yield name, partial(ours, given, out=out), partial(gloo, theirs), theirs
+
+
+def ping_pong(world, send, recv, out):
+    """Between ranks 0 and 1, 2 and 3, and so on."""
+    peer = world.rank ^ 1
+    for step in (send, recv) if world.rank < peer else (recv, send):
+        step(peer)
+    return out
+
+
+def operation_rows(folder, world):
+    import torch
+
+    dist, cells = start_gloo(world, folder), {}
+    for nbytes in SIZES:
+        x = member(world, nbytes, torch.float32)
+        out, theirs = torch.empty_like(x), torch.empty_like(x)
+        ours = partial(ping_pong, world, partial(world.send, x), partial(world.recv, out=out), out)
+        gloo = partial(ping_pong, world, partial(dist.send, x), partial(dist.recv, theirs), theirs)
+        messages = "send and recv, both ways", ours, gloo, theirs
+        for name, ours, gloo, theirs in (*pairs(world, dist, nbytes), messages):
+            result, _ = ours(), gloo()
+            assert result is None or torch.equal(result, theirs), name
+            times = run_race(world, {"shm": ours, "gloo": gloo}, 0.1, 5)
+            # A rank that only sends may run ahead, so a call takes as long as the slowest rank's.
+            shm, gloo = (world.all_reduce(timing.median, "max") for timing in times.values())
+            cells.setdefault(name, []).append(f"{duration(shm)} ({gloo / shm:.2g}×)")
+    dist.destroy_process_group()
+    return [(name, *row) for name, row in cells.items()]
+
+
+def main(arguments):
+    if arguments[:1] == ["--rank"]:
+        return under_mpiexec(arguments[1])
+    if arguments[:1] == ["--isolated"]:
+        return isolated(arguments[1])
+    for table in arguments or ("all_reduce", "2", "4", "8"):
+        with tempfile.TemporaryDirectory() as folder:
+            if table == "all_reduce":
+                command = [sys.executable, "-m", "benchmarks.shm", "--isolated", folder]
+                subprocess.run(["unshare", "--net", "--map-root-user", *command], check=True)
+                continue
+            rows = collectives.launch(partial(operation_rows, folder), int(table), "shm")[0]
+            title = f"{table} processes on shm, with gloo's time over ours"
+            print_table(title, ["operation", *map(size, SIZES)], rows)
+    return None
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+import collectives
+from collectives import ArgumentError, MismatchError, OutOfRangeError, UnsupportedError
+from tests.groups.ranks import LARGE, MIXED, assert_same, assert_usable, error_of, values
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 2), (700,), (300, 401), (LARGE,)])
+def test_a_value_goes_round_a_ring_of_frameworks(ranks, shape):
+    def check(world):
+        x, device = values(0, shape, "bfloat16").T, MIXED[world.rank]
+        if world.is_main:
+            world.send(x, 1)
+        got = world.recv((world.rank - 1) % 3, device=device)
+        assert_same(got, x, device)
+        if not world.is_main:
+            world.send(got, (world.rank + 1) % 3)
+
+    ranks(3).run(check)
+
+
+def test_trees_numbers_and_out(ranks):
+    def check(world):
+        tree = {"z": values(0, 50_000), "n": 2**70, "a": [values(1, 3, "i2"), 0.5, values(2, 9)]}
+        if world.is_main:
+            for x in (tree, tree, tree["z"], 7):
+                world.send(x, 1)
+            return
+        out = {"n": 0, "a": [np.zeros(3, "i2"), 0.0, None], "z": np.zeros(100_000, "f4")[::2]}
+        for got in (world.recv(0), world.recv(0, out=out)):
+            assert (got["n"], got["a"][1]) == (2**70, 0.5)
+            assert_same(got["z"], tree["z"])
+            assert_same(got["a"][0], tree["a"][0])
+            assert_same(got["a"][2], tree["a"][2])
+        assert got["z"] is out["z"]
+        flat = np.zeros(50_000, "f4")
+        assert world.recv(0, out=flat) is flat and world.recv(0) == 7
+        assert_same(flat, tree["z"])
+
+    ranks(2).run(check)
+
+
+def test_tags_pick_messages_and_order_holds_within_one(ranks):
+    def check(world):
+        sent = [(5, values(0, 100_000)), (-1, values(1, 2)), (5, values(2, 3)), (9, values(3, 4))]
+        if world.is_main:
+            for future in [world.send(x, 1, tag, async_op=True) for tag, x in sent]:
+                future.result()
+            return
+        for index in (3, 0, 1, 2):
+            assert_same(world.recv(0, sent[index][0]), sent[index][1])
+
+    ranks(2).run(check)
+
+
+def test_a_pending_send_holds_up_neither_receives_nor_collectives(ranks):
+    def check(world):
+        peer = 1 - world.rank
+        sending = world.send(values(world.rank, LARGE), peer, async_op=True)
+        assert_usable(world)
+        assert_same(world.recv(peer), values(peer, LARGE))
+        assert sending.result() is None
+
+    ranks(2).run(check)
+
+
+def test_a_bad_out_does_not_lose_the_message(ranks):
+    def check(world):
+        x = values(0, 100_000)
+        if world.is_main:
+            return world.send(x, 1)
+        error_of(lambda: world.recv(0, out=np.zeros(3, "f4")), MismatchError)
+        return assert_same(world.recv(0), x)
+
+    ranks(2).run(check)
+
+
+def test_a_bad_value_reaches_the_receiver_as_an_error(ranks):
+    def check(world):
+        for peer, kind in ((world.rank, ArgumentError), (2, OutOfRangeError)):
+            error_of(lambda peer=peer: world.send(1, peer), kind)
+            error_of(lambda peer=peer: world.recv(peer), kind)
+        if world.is_main:
+            error_of(lambda: world.send("text", 1), UnsupportedError)
+            return world.send(3, 1)
+        assert "rank 0 could not" in str(error_of(lambda: world.recv(0), UnsupportedError))
+        with collectives.trace() as calls:
+            return world.recv(0), [(call.operation, call.received) for call in calls]
+
+    assert ranks(2).run(check) == [None, (3, [("recv", 8)])]
