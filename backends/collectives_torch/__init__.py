@@ -24,6 +24,6 @@ def collectives_engines() -> list[Engine]:
 
 @hookimpl
 def collectives_transports() -> list[Transport]:
-    from collectives_torch.transports import Gloo
+    from collectives_torch.transports import Gloo, Nccl
 
-    return [Gloo()]
+    return [Gloo(), Nccl()]

@@ -44,8 +44,15 @@ class GlooLink(Link):
     frame_bytes = 32 << 10  # only the part that is used travels
 
     def __init__(
-        self, rank: int, size: int, gather: Gather, device: Any, timeout: float | None
+        self,
+        rank: int,
+        size: int,
+        gather: Gather,
+        device: Callable[[], Any],
+        timeout: float | None,
+        gpus: Sequence[str] = (),
     ) -> None:
+        """`device` makes gloo's end of the network. `gpus` are those that this rank has NCCL for."""
         super().__init__(rank, size)
         self._device = device
         self._peers = [peer for peer in range(size) if peer != rank]
@@ -60,10 +67,12 @@ class GlooLink(Link):
                 text = np.zeros(_FAREWELL_BYTES, np.uint8)
                 work = self._post("recv", torch.from_numpy(text), peer, _FAREWELL)
                 self._unwatched[peer] = work, text
-            hosts = self.gather(range(size), timeout, socket.gethostname().encode())
+            own = "\n".join([socket.gethostname(), *gpus]).encode()
+            introductions = [text.split(b"\n") for text in self.gather(range(size), timeout, own)]
         except BaseException:
             GlooLink.close(self)
             raise
+        hosts, self._gpus = [i[0] for i in introductions], [i[1:] for i in introductions]
         self.local_rank = hosts[:rank].count(hosts[rank])
 
     def exchange(

@@ -19,6 +19,7 @@ _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 class Gloo(Transport):
     name = "gloo"
     priority = -10
+    _keeps_store = False
 
     def open(self, meeting: Meeting) -> Link:
         if reason := self._unavailable():
@@ -83,7 +84,7 @@ class Gloo(Transport):
             raise ArgumentError(f"the ranks cannot meet at {address}: {error}.") from None
         roll = RollCall(partial(FileStore, path, -1), rank, size, timeout)
         link = self._link(roll, rank, size, partial(_device, hostname="127.0.0.1"), timeout)
-        if rank == 0:
+        if rank == 0 and not self._keeps_store:
             with contextlib.suppress(OSError):
                 os.remove(path)
         return link
@@ -110,6 +111,41 @@ class Gloo(Transport):
         from collectives_torch.gloo import GlooLink
 
         return GlooLink(rank, size, roll, device, timeout)
+
+
+class Nccl(Gloo):
+    name = "nccl"
+    priority = 10  # above `shm`, which would take CUDA tensors through the host
+    _keeps_store = True  # for the communicators, which are made when first needed
+
+    def _unavailable(self) -> str | None:
+        if reason := super()._unavailable():
+            return reason
+        import torch
+
+        if not torch.distributed.is_nccl_available():
+            return "this build of torch has no NCCL"
+        return None if torch.cuda.is_available() else "torch finds no CUDA device"
+
+    def _suits(self, process_group: Any) -> bool:
+        from torch.distributed import get_backend
+
+        return not self._unavailable() and get_backend(process_group) != "gloo"
+
+    def _link(
+        self,
+        roll: "RollCall",
+        rank: int,
+        size: int,
+        device: Callable[[], Any],
+        timeout: float | None,
+    ) -> Link:
+        from torch.distributed import PrefixStore
+
+        from collectives_torch.nccl_link import NcclLink
+
+        store = PrefixStore(f"collectives/{roll.token}", roll.store)
+        return NcclLink(rank, size, roll, device, timeout, store)
 
 
 def _device(**where: str) -> Any:

@@ -2,7 +2,8 @@
 
 from collectives.groups.crew import launch
 from collectives.groups.group import Group
-from collectives.groups.joining import connect
+from collectives.groups.joining import connect, init, wrap
+from collectives.groups.workers import Worker, Workers
 from collectives.plugins.transport import Link, LinkRunner, Meeting, Parcels, Transport
 
 __all__ = [
@@ -12,6 +13,10 @@ __all__ = [
     "Meeting",
     "Parcels",
     "Transport",
+    "Worker",
+    "Workers",
     "connect",
+    "init",
     "launch",
+    "wrap",
 ]

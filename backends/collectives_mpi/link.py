@@ -1,0 +1,180 @@
+"""A link on a communicator of its own. MPI's waits have no deadline, so it polls requests."""
+
+import atexit
+import json
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.run import set_abort_status
+from numpy.typing import NDArray
+
+from collectives import Link, Parcels, PeerError
+
+# MPI's tags. 0 and 1 are the library's channels.
+_ROLL_CALL, _FAREWELL = 2, 3
+_FAREWELL_BYTES = 1024  # small enough to leave without waiting for its receiver
+_MOST_BYTES = 1 << 30  # before MPI 4, a count is an int
+_SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.001
+_SETTLE_SECONDS = 1.0  # a farewell may overtake the end of a long message
+
+# Links that are closed, but that MPI may still deliver to.
+_closed: set["MpiLink"] = set()
+
+
+class MpiLink(Link):
+    frame_bytes = 32 << 10  # only the part that is used travels
+    round_bytes = 1 << 20
+
+    def __init__(self, comm: MPI.Intracomm, local_rank: int | None = None) -> None:
+        super().__init__(comm.rank, comm.size, local_rank)
+        comm.Set_errhandler(MPI.ERRORS_RETURN)
+        self._comm, self._open, self._failed = comm, True, False
+        self._peers = [peer for peer in range(self.size) if peer != self.rank]
+        self._exits: dict[int, tuple[float, PeerError | None]] = {}
+        self._unfinished: list[MPI.Request] = []  # each keeps its array alive
+        self._lock = threading.RLock()
+
+    def exchange(
+        self, sends: Parcels, receives: Parcels, timeout: float | None, channel: int = 0
+    ) -> None:
+        comm, sends, receives = self._usable(), _cut(sends), _cut(receives)
+        requests = [comm.Irecv(array, peer, channel) for peer, array in receives]
+        requests += [comm.Isend(array, peer, channel) for peer, array in sends]
+        self._wait(requests, [peer for peer, _ in (*receives, *sends)], len(receives), timeout)
+
+    def share(self, nbytes: int, timeout: float | None) -> Sequence[NDArray[np.uint8]]:
+        comm, frames, peers = self._usable(), self._frames, self._peers
+        used = frames[self.rank][:nbytes]
+        requests = [comm.Irecv(frames[peer], peer, 0) for peer in peers]
+        requests += [comm.Isend(used, peer, 0) for peer in peers]
+        self._wait(requests, peers + peers, len(peers), timeout)
+        return frames
+
+    def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
+        # Making a communicator blocks, so first see that every member has come.
+        parcels = [(peer, np.zeros(1, np.uint8)) for peer in ranks if peer != self.rank]
+        self.exchange(parcels, [(p, a.copy()) for p, a in parcels], timeout, _ROLL_CALL)
+        _free_finished()
+        everyone = self._comm.Get_group()
+        members = everyone.Incl(list(ranks))
+        try:
+            return MpiLink(self._comm.Create_group(members))
+        finally:
+            members.Free()
+            everyone.Free()
+
+    def close(self, failure: PeerError | None = None) -> None:
+        with self._lock:
+            if not self._open or MPI.Is_finalized():
+                return
+            self._open, self._failed = False, failure is not None
+            ranks = failure.ranks[:64] if failure else None
+            text = f"{json.dumps(ranks)}\n{failure}".encode(errors="replace")[:_FAREWELL_BYTES]
+            self._unfinished += [self._comm.Isend(text, p, _FAREWELL) for p in self._peers]
+        _closed.add(self)
+
+    def _usable(self) -> MPI.Intracomm:
+        if not self._open:
+            raise self.departed([self.rank])
+        return self._comm
+
+    def _wait(
+        self, requests: list[MPI.Request], peers: list[int], receives: int, timeout: float | None
+    ) -> None:
+        """Each request has its peer, and the first `receives` of them are receives."""
+        try:
+            start = time.monotonic()
+            while not MPI.Request.Testall(requests):
+                waited = time.monotonic() - start
+                if waited < _SPIN_SECONDS:
+                    os.sched_yield()
+                    continue
+                if awaited := {peer for peer, each in zip(peers, requests) if not each.Test()}:
+                    self._check(sorted(awaited), waited, timeout)
+                time.sleep(min(waited / 100, _LONGEST_NAP))
+        except BaseException as error:
+            for request in filter(None, requests[:receives]):
+                request.Cancel()  # or a late message would land in the caller's array
+            self._unfinished += filter(None, requests)
+            if isinstance(error, MPI.Exception):
+                raise PeerError(f"MPI failed: {error}", self._peers) from error
+            raise
+
+    def _check(self, awaited: list[int], waited: float, timeout: float | None) -> None:
+        with self._lock:
+            self._usable()
+            self._read_farewells()
+            exits = self._exits.copy()
+        for _, failure in exits.values():
+            if failure:
+                raise PeerError(str(failure), failure.ranks)
+        settled = time.monotonic() - _SETTLE_SECONDS
+        if gone := [peer for peer in awaited if peer in exits and exits[peer][0] < settled]:
+            raise self.departed(gone)
+        if waited > (timeout or math.inf):
+            raise self.missing(awaited, timeout)
+
+    def _read_farewells(self) -> None:
+        status = MPI.Status()
+        while self._comm.Iprobe(MPI.ANY_SOURCE, _FAREWELL, status):
+            text = bytearray(_FAREWELL_BYTES)
+            self._comm.Recv(text, status.source, _FAREWELL)
+            first, _, words = text.rstrip(b"\0").decode(errors="replace").partition("\n")
+            ranks = json.loads(first)
+            failure = None if ranks is None else PeerError(words, map(int, ranks))
+            self._exits[status.source] = time.monotonic(), failure
+
+    def try_to_free(self) -> bool:
+        """MPI reuses a freed communicator's id, so a late message would reach its successor."""
+        with self._lock:
+            if not self._comm or self._failed:
+                return False
+            self._read_farewells()
+            clean = [peer for peer, (_, failure) in self._exits.items() if not failure]
+            if len(clean) < len(self._peers) or not MPI.Request.Testall(self._unfinished):
+                return False
+            self._comm.Free()
+            return True
+
+
+def join(comm: MPI.Intracomm, timeout: float | None) -> MpiLink:
+    """A link on a duplicate of `comm`, so that the program's own messages never mix with ours."""
+    _free_finished()
+    duplicate, request = comm.Idup()
+    deadline = time.monotonic() + (timeout or math.inf)
+    while not request.Test():
+        if time.monotonic() > deadline:
+            raise PeerError(
+                f"not all ranks of the communicator came within {timeout:g} s.",
+                [peer for peer in range(comm.size) if peer != comm.rank],
+            )
+        time.sleep(_LONGEST_NAP)
+    hosts = np.zeros((comm.size, MPI.MAX_PROCESSOR_NAME), np.uint8)
+    duplicate.Allgather(MPI.Get_processor_name().encode().ljust(hosts.shape[1]), hosts)
+    return MpiLink(duplicate, int((hosts[: comm.rank] == hosts[comm.rank]).all(axis=1).sum()))
+
+
+def _cut(parcels: Parcels) -> Parcels:
+    return [
+        (peer, array[start : start + _MOST_BYTES])
+        for peer, array in parcels
+        for start in range(0, array.size, _MOST_BYTES)
+    ]
+
+
+def _free_finished() -> None:
+    _closed.difference_update([link for link in _closed.copy() if link.try_to_free()])
+
+
+@atexit.register
+def _abort_after_uncaught_error() -> None:
+    """`MPI_Finalize` waits for every rank, and so for ever for one that hangs."""
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        time.sleep(_SETTLE_SECONDS)  # for the peers to hear of the error, and report it
+        set_abort_status(1)
