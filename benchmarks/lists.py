@@ -1,4 +1,4 @@
-"""The list API beside its peers: `python -m benchmarks.lists [WORD]` runs the cases with that word."""
+"""The list API beside its peers. Words on the command line choose the cases that have them."""
 
 import sys
 from functools import partial

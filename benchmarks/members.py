@@ -45,7 +45,6 @@ def finished(results):
 
 
 def check(name, results, expected):
-    for result, array in zip(results, expected, strict=True):
-        got = collectives.to_device(result, "numpy")
+    for got, array in zip(collectives.to_device(list(results), "numpy"), expected, strict=True):
         if (got.shape, got.dtype) != (array.shape, array.dtype) or not np.array_equal(got, array):
             raise SystemExit(f"{name} gave a wrong result")

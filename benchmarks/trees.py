@@ -55,10 +55,10 @@ def contenders(shapes, with_peers):
     ):
         ops = way([tree["leaf0"] for tree in trees])
         runs[name] = lambda ops=ops: loop_over_leaves(ops, trees)
-    expected = [oracle.fold([tree[key] for tree in arrays], "mean") for key in arrays[0]]
+    expected = {key: oracle.fold([tree[key] for tree in arrays], "mean") for key in arrays[0]}
     for name, run in runs.items():
         for tree in run():
-            check(name, tree.values(), expected)
+            check(name, tree.values(), expected.values())
     at = MIXED.index("jax:cpu:0")
     return {name: lambda run=run: finished(run()[at].values()) for name, run in runs.items()}
 
@@ -87,4 +87,4 @@ if __name__ == "__main__":
     header = "Tree", "collectives", "Best loop", "Speed against it", "Target"
     print_table("The mean of four trees.", header, (against_the_loop(*case) for case in cases))
     header = "Leaves", "First call, per leaf", "Later calls, per leaf"
-    print_table("Growth.", header, map(by_leaf_count, (100, 1000, 10_000, 100_000)))
+    print_table("Growth.", header, map(by_leaf_count, (1000, 10_000, 100_000)))

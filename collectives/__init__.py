@@ -29,6 +29,14 @@ _HOMES = {
     "plugins.hooks": "hookimpl",
     "plugins.local": "Autograd Local",
     "plugins.registry": "register unregister",
+    "groups": (
+        "Group Link LinkRunner Meeting Parcels Transport Worker Workers connect init launch wrap"
+    ),
+    "sharding": (
+        "Mesh MeshStep Partial Placements Redistribution Replicate Shard ShardSpec ShardedTensor "
+        "constant distribute format_specs from_shards global_map local_map parse_specs "
+        "plan_redistribute"
+    ),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
@@ -76,17 +84,16 @@ if _typing.TYPE_CHECKING:
     from collectives.plugins.registry import unregister as unregister
     from collectives.sharding import *  # noqa: F403
 else:
+    __all__ = sorted(_HOME_OF)
 
     def __getattr__(name: str) -> object:
-        for home in (
-            [_HOME_OF[name]]
-            if name in _HOME_OF
-            else ()
-            if name.startswith("_")
-            else ("groups", "sharding")
-        ):
-            module = _importlib.import_module(f"{__name__}.{home}")
-            if name in _HOME_OF or name in module.__all__:
-                globals()[name] = value = getattr(module, name)
-                return value
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name in ("layers", "testing"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOME_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = _importlib.import_module(f"{__name__}.{_HOME_OF[name]}")
+        globals()[name] = value = getattr(home, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "layers", "testing"]

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from collectives import Call, Declined, Engine, Leaf, ReduceOp, Weights
+from collectives import Call, Declined, Engine, ReduceOp, Weights
 from collectives_jax.local import JaxLocal, bit_exact, is_narrow_float
 from collectives_jax.names import jax_device
 
@@ -48,7 +48,8 @@ class _Runner:
     """Lays the members end to end as one global array, with no copy, and takes the result apart."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._receivers = call, call.receivers
+        self._call = call
+        self._places: list[int] | None = None  # of the receivers among a result's shards
         self._homes = [source.device for source in call.leaf.sources]
         self._devices = [jax_device(device) for device in self._homes]
         self._mesh = Mesh(np.array(self._devices), (_AXIS,))  # a member's rank is its place here
@@ -78,8 +79,10 @@ class _Runner:
                 if self._homes[0].on_host:
                     # XLA's CPU runtime deadlocks, then aborts, once some dozens are queued.
                     result.block_until_ready()
-            held = {shard.device: shard.data for shard in result.addressable_shards}
-            results = [held[self._devices[member]] for member in self._receivers]
+            if self._places is None:
+                holders = [shard.device for shard in result.addressable_shards]
+                self._places = [holders.index(self._devices[i]) for i in self._call.receivers]
+            results = list(map(result.addressable_data, self._places))
             return [_local.reshape(x, ()) for x in results] if self._scalar_results else results
 
     def _shards(self, tensors: Sequence[Any]) -> list[Array]:
@@ -129,33 +132,41 @@ def _move(call: Call, x: Array) -> Array:
 
 
 def _reduce(call: Call, x: Array, factors: Array | None = None, total: Any = None) -> Array:
-    leaf = call.leaf
-    # XLA adds narrow floats in their own precision, and on the CPU very slowly.
-    x = x.astype(np.float32) if is_narrow_float(leaf.dtype) else x
+    leaf, divisor = call.leaf, call.members if total is None else total
+    # XLA's min and max drop NaN, and it has no other reductions but the sum. It adds narrow floats
+    # in their own precision, and on the CPU very slowly.
+    if leaf.op not in (ReduceOp.SUM, ReduceOp.MEAN) or is_narrow_float(leaf.dtype):
+        return _fold_shares(call, x, factors, divisor)
     if factors is not None:
-        factor = factors[lax.axis_index(_AXIS)]
-        x = jnp.where(factor > 0, x * factor, 0)
-    if leaf.op not in (ReduceOp.SUM, ReduceOp.MEAN):
-        return _fold_shares(leaf, x, call.members).astype(leaf.dtype)
+        x = _weighed(x, factors[lax.axis_index(_AXIS)])
     if leaf.split_dim is None:
         x = lax.psum(x, _AXIS)
     else:
         x = lax.psum_scatter(x, _AXIS, scatter_dimension=leaf.split_dim, tiled=True)
-    if leaf.op is ReduceOp.MEAN:
-        x = _local.divide(x, call.members if total is None else total)
-    return x.astype(leaf.dtype)
+    return _local.divide(x, divisor) if leaf.op is ReduceOp.MEAN else x
 
 
-def _fold_shares(leaf: Leaf, x: Array, members: int) -> Array:
-    """XLA's min and max drop NaN, and it has no other reductions: each member folds one share."""
-    assert leaf.op is not None
-    dim = leaf.split_dim
+def _fold_shares(call: Call, x: Array, factors: Array | None, divisor: Any) -> Array:
+    """Each member gets one share of every member, and folds them."""
+    op, dim = call.leaf.op, call.leaf.split_dim
+    assert op is not None
     if dim is None:
-        shares = jnp.pad(x.ravel(), (0, -x.size % members)).reshape(members, -1)
+        shares = jnp.pad(x.ravel(), (0, -x.size % call.members)).reshape(call.members, -1)
     else:
-        shares = jnp.stack(jnp.split(x, members, axis=dim))
-    share = _local.fold(leaf.op, list(lax.all_to_all(shares, _AXIS, 0, 0)))
+        shares = jnp.stack(jnp.split(x, call.members, axis=dim))
+    shares = bit_exact(lambda bits: lax.all_to_all(bits, _AXIS, 0, 0), shares)
+    terms = list(shares.astype(np.float32) if is_narrow_float(x.dtype) else shares)
+    if factors is not None:
+        terms = list(map(_weighed, terms, factors))
+    if op is ReduceOp.MEAN:
+        share = _local.divide(_local.fold(ReduceOp.SUM, terms), divisor).astype(x.dtype)
+    else:
+        share = _local.fold(op, terms).astype(x.dtype)
     if dim is not None:
         return share
-    whole: Array = lax.all_gather(share, _AXIS, tiled=True)
+    whole = bit_exact(lambda bits: lax.all_gather(bits, _AXIS, tiled=True), share)
     return whole[: x.size].reshape(x.shape)
+
+
+def _weighed(x: Array, factor: Array) -> Array:
+    return jnp.where(factor > 0, x * factor, 0)

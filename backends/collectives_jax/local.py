@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
+from jax.extend.core import get_opaque_trace_state
 
 from collectives import Device, Local, ReduceOp, TensorSpec
 from collectives_jax.names import TRACED, sharding_for
@@ -66,9 +67,9 @@ def _outside_callers_mesh(method: Function) -> Function:
 
 def _evaluating() -> bool:
     """Whether operations run now, and are not being traced."""
-    state = jax.core.get_opaque_trace_state()
+    state = get_opaque_trace_state()
     with jax.core.eval_context():
-        return bool(state == jax.core.get_opaque_trace_state())
+        return bool(state == get_opaque_trace_state())
 
 
 def _row_major(array: Any) -> Any:

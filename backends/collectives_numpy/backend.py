@@ -34,6 +34,8 @@ class NumpyBackend(Backend):
 
     def to_host(self, tensor: NDArray[Any]) -> NDArray[Any]:
         dtype = tensor.dtype
+        if type(tensor) is np.ndarray and dtype.isnative:
+            return tensor
         return np.asarray(tensor, None if dtype.isnative else dtype.newbyteorder("="))
 
     def from_host(self, array: NDArray[Any], device: Device) -> NDArray[Any]:

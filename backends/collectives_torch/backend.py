@@ -23,14 +23,32 @@ from collectives_torch.autograd import TorchAutograd
 from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
 
-Slot = tuple[NDArray[Any], Callable[[], torch.Tensor]]
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 @lru_cache(maxsize=4096)
 def _spec(shape: torch.Size, dtype: torch.dtype, device: torch.device, needs: bool) -> TensorSpec:
     if device.type == "meta":
         raise UnsupportedError("it is on the meta device, so it has no values. Materialise it.")
+    if str(dtype).startswith("torch.q"):
+        raise UnsupportedError("it is quantized. Use .dequantize().")
     return TensorSpec(tuple(shape), numpy_dtype(dtype), our_device(device), needs)
+
+
+def _plainly_readable(tensor: torch.Tensor) -> bool:
+    """The common case of `_check_readable`, in a third of the time."""
+    if type(tensor) not in _PLAIN_TYPES:
+        return False
+    try:
+        storage = tensor.untyped_storage()
+        end = tensor.data_ptr() + tensor.nbytes
+        return (
+            tensor.is_contiguous()
+            and end <= storage.data_ptr() + storage.nbytes()
+            and not tensor.is_nested
+        )
+    except RuntimeError:
+        return False
 
 
 def _check_readable(tensor: torch.Tensor) -> None:
@@ -47,8 +65,6 @@ def _check_readable(tensor: torch.Tensor) -> None:
         raise UnsupportedError("it is a nested tensor. Pass its parts, from .unbind().")
     if tensor.layout is not torch.strided:
         raise UnsupportedError(f"it is sparse or opaque ({tensor.layout}). Use .to_dense().")
-    if tensor.is_quantized:
-        raise UnsupportedError("it is quantized. Use .dequantize().")
     try:
         held = tensor.untyped_storage().nbytes()
         tensor.data_ptr()
@@ -65,11 +81,6 @@ def _check_readable(tensor: torch.Tensor) -> None:
             raise UnsupportedError("its storage has been freed or shrunk, so its values are gone.")
 
 
-def _is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether the values are the conjugate or the negative of what the memory holds."""
-    return tensor.is_conj() or tensor.is_neg()
-
-
 class TorchBackend(Backend):
     name = "torch"
     priority = -10
@@ -83,7 +94,8 @@ class TorchBackend(Backend):
         return isinstance(value, torch.Tensor)
 
     def describe(self, tensor: torch.Tensor) -> TensorSpec:
-        _check_readable(tensor)
+        if not _plainly_readable(tensor):
+            _check_readable(tensor)
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise GradientError("it has a forward-mode tangent, which would be lost. Use backward.")
         needs = tensor.requires_grad and torch.is_grad_enabled()
@@ -133,7 +145,7 @@ class TorchBackend(Backend):
         return same_state
 
     def to_host(self, tensor: torch.Tensor) -> NDArray[Any]:
-        if not tensor.is_cpu or _is_lazy(tensor):
+        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         return host.view(tensor)
 
@@ -156,19 +168,21 @@ class TorchBackend(Backend):
         staging[...] = array
         return finish()
 
-    def allocator(self, spec: TensorSpec) -> Callable[[], Slot]:
-        def on_host() -> Slot:
-            tensor = host.empty(spec)
-            return host.view(tensor), lambda: tensor
+    def allocator(self, spec: TensorSpec) -> Callable[[], host.Slot]:
+        on_host, device = host.allocator(spec), torch_device(spec.device)
 
-        def through_host() -> Slot:
-            # The pinned allocator keeps the memory until the current stream has read it.
-            cuda = spec.device.kind == "cuda"
-            staging = _pinned(spec.shape, torch_dtype(spec.dtype)) if cuda else host.empty(spec)
-            device = torch_device(spec.device)
-            return host.view(staging), lambda: staging.to(device, non_blocking=cuda)
+        def through_host() -> host.Slot:
+            array, finish = on_host()
+            return array, lambda: finish().to(device)
 
-        return on_host if spec.device.on_host else through_host
+        def through_pinned_memory() -> host.Slot:
+            # torch keeps pinned memory until the current stream has read it.
+            staging = _pinned(spec.shape, torch_dtype(spec.dtype))
+            return host.view(staging), lambda: staging.to(device, non_blocking=True)
+
+        if spec.device.on_host:
+            return on_host
+        return through_pinned_memory if device.type == "cuda" else through_host
 
     def check_writable(self, tensor: torch.Tensor) -> None:
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
@@ -182,7 +196,7 @@ class TorchBackend(Backend):
         out.copy_(value)
 
     def writable_view(self, out: torch.Tensor) -> NDArray[Any] | None:
-        if not out.is_cpu or _is_lazy(out):
+        if not out.is_cpu or out.is_conj() or out.is_neg():
             return None
         torch.autograd.graph.increment_version(out)
         return host.view(out)

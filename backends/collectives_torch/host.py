@@ -4,6 +4,8 @@ import ctypes
 import mmap
 import sys
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,17 @@ from numpy.typing import NDArray
 from collectives import TensorSpec, pool
 from collectives_torch.names import numpy_dtype, torch_dtype
 
+Slot = tuple[NDArray[Any], Callable[[], torch.Tensor]]
+
 _CPU = torch.device("cpu")
 _HUGE_PAGES_FROM = 4 << 20  # as NumPy does
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 
-class _Export:
-    __slots__ = ("__array_interface__", "storage")
-    __array_interface__: dict[str, Any]
-    storage: torch.UntypedStorage
+class _Window(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
+    """Memory from some address on. The array over it has the bounds; this keeps it alive."""
+
+    __slots__ = ("owner",)
 
 
 def view(tensor: torch.Tensor) -> NDArray[Any]:
@@ -33,25 +37,26 @@ def view(tensor: torch.Tensor) -> NDArray[Any]:
     dtype, address = numpy_dtype(tensor.dtype), tensor.data_ptr()
     if not address:
         return np.zeros(tensor.shape, dtype)
-    size = dtype.itemsize
-    export = _Export()
-    export.storage = tensor.untyped_storage()
-    export.__array_interface__ = {
-        "version": 3,
-        "data": (address, False),
-        "shape": tensor.shape,
-        "typestr": f"|V{size}",
-        "strides": None if tensor.is_contiguous() else tuple([s * size for s in tensor.stride()]),
-    }
-    return np.asarray(export).view(dtype)
+    window = _Window.from_address(address)
+    window.owner = tensor.untyped_storage()
+    if tensor.is_contiguous():
+        return np.ndarray(tensor.shape, dtype, window)
+    return np.ndarray(tensor.shape, dtype, window, 0, [s * dtype.itemsize for s in tensor.stride()])
 
 
-def empty(spec: TensorSpec) -> torch.Tensor:
-    """A CPU tensor like one from `torch.empty`, in pooled memory if it is large."""
-    if spec.nbytes >= pool.smallest and _use_count:
-        pooled: torch.Tensor = pool.lend(_StorageBlock, spec)
-        return pooled
-    return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=_CPU)
+def allocator(spec: TensorSpec) -> Callable[[], Slot]:
+    """Makes CPU tensors like those of `torch.empty`, in pooled memory if they are large."""
+    shape, dtype, nbytes = spec.shape, spec.dtype, spec.nbytes
+    make = partial(torch.empty, shape, dtype=torch_dtype(dtype), device=_CPU)
+    if nbytes >= pool.smallest and _use_count:
+        make = partial(pool.lend, _StorageBlock, spec)
+
+    def allocate() -> Slot:
+        window = _Window.from_address((tensor := make()).data_ptr() or 1)  # null if it is empty
+        window.owner = tensor
+        return np.ndarray(shape, dtype, window), lambda: tensor
+
+    return allocate
 
 
 class _StorageBlock:
@@ -64,7 +69,7 @@ class _StorageBlock:
     def _renew(self) -> None:
         self._storage = torch.UntypedStorage(self._nbytes, device=_CPU)
         self._address = self._storage.data_ptr()
-        self._idle_counts = self._counts()
+        self._spec: TensorSpec | None = None
         if self._nbytes >= _HUGE_PAGES_FROM and sys.platform == "linux":
             skip = -self._address % mmap.PAGESIZE
             start, length = ctypes.c_void_p(self._address + skip), self._nbytes - skip
@@ -85,8 +90,12 @@ class _StorageBlock:
     def lend(self, spec: TensorSpec) -> torch.Tensor:
         if self._altered():
             self._renew()
-        tensor = torch.empty(0, dtype=torch_dtype(spec.dtype), device=_CPU)
-        return tensor.set_(self._storage, 0, spec.shape)  # type: ignore[call-overload,no-any-return]
+        if spec != self._spec:
+            with torch.inference_mode(False):
+                self._template = torch.empty(0, dtype=torch_dtype(spec.dtype), device=_CPU)
+                self._template.set_(self._storage, 0, spec.shape)  # type: ignore[call-overload]
+            self._spec, self._idle_counts = spec, self._counts()
+        return self._template.data  # a new tensor, with a version counter of its own
 
     def _altered(self) -> bool:
         """Whether its last holder resized it, froze its size, or shared it with another process."""

@@ -1,6 +1,7 @@
 """The path of a call: flatten, describe, find the plan, check, run, unflatten."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from collectives.calls.cache import BoundedCache
@@ -15,6 +16,7 @@ from collectives.core.request import Request
 from collectives.core.rules import build_call, must_agree
 from collectives.core.specs import Tensor, TensorSpec
 from collectives.core.weights import parse_weights
+from collectives.plugins.backend import Backend
 from collectives.plugins.catalog import Catalog
 from collectives.plugins.registry import registry
 
@@ -25,10 +27,20 @@ Planner: TypeAlias = Callable[[Catalog, Call, str], tuple[Plan, Explanation]]
 Specs: TypeAlias = tuple[TensorSpec, ...]
 
 
+class _Check(NamedTuple):
+    """Run on every call, since what a framework can hold may change, as with jax_enable_x64."""
+
+    check_result: Callable[[TensorSpec], None]
+    spec: TensorSpec
+    member: int
+    leaf: int
+
+
 class _Entry(NamedTuple):
     prepared: Prepared
-    agreeing: list[int]  # the leaves whose members must all be equal
-    all_receive: bool
+    checks: Sequence[_Check] = ()
+    agreeing: Sequence[int] = ()  # the leaves whose members must all be equal
+    all_receive: bool = False
 
 
 class Pipeline:
@@ -41,75 +53,99 @@ class Pipeline:
     ) -> Any:
         """The call's results or, if `dry`, its explanation. All checks precede the first write."""
         tensors, specs, forest = _describe(members)
-        catalog, cache = self._cache
         key = (request, len(members), forest is None, specs)
-        entry = cache.get(key) if catalog is registry.catalog else None
-        if entry is None:
-            entry = self._add(key, request, len(members), specs, forest)
-        prepared, agreeing, all_receive = entry
+        entry = self._plans().get(key) or self._add(key, request, len(members), specs, forest)
+        prepared, checks, agreeing, all_receive = entry
         call = prepared.call
 
-        for check, spec, leaf, member in prepared.result_checks:
-            try:
-                check(spec)
-            except CollectiveError as error:
-                add_context(error, _name(member, leaf, forest))
-                raise
+        if checks:
+            _run_checks(checks, forest)
         if weights is not None:
             weights = parse_weights(weights, request.op, call.members)
         if agreeing and forest and not dry:
             tensors = agreed(prepared.backends, call, agreeing, tensors, weights, forest.path_text)
+        if out is None:
+            if dry:
+                return prepared.explanation
+            results = prepared.run(tensors, None, weights)
+            return results if all_receive and forest is None else assemble(call, forest, results)
 
-        if out is not None:
-            destination = Destination(call, forest, out)
-            entries = destination.entries
-            if any(entry is not None for entry in entries) and prepared.recording:
-                raise GradientError(
-                    "a member needs a gradient, and out= does not support automatic "
-                    "differentiation. Use the returned values, or call under no_grad."
-                )
-            outputs = Outputs(prepared.backends, call, tensors, entries, destination.name_of)
+        destination = Destination(call, forest, out)
+        if prepared.recording and any(entry is not None for entry in destination.entries):
+            raise GradientError(
+                "a member needs a gradient, and out= does not support automatic differentiation. "
+                "Use the returned values, or call under no_grad."
+            )
+        outputs = Outputs(
+            prepared.backends, call, tensors, destination.entries, destination.name_of
+        )
         if dry:
             return prepared.explanation
-        if out is not None:
-            return destination.returned(
-                outputs.commit(prepared.run(tensors, outputs.direct, weights))
-            )
-        results = prepared.run(tensors, None, weights)
-        return results if all_receive and forest is None else assemble(call, forest, results)
+        return destination.returned(outputs.commit(prepared.run(tensors, outputs.direct, weights)))
+
+    def _plans(self) -> BoundedCache[_Entry]:
+        """The plans that were made for the plugins now in force."""
+        catalog, plans = self._cache
+        if catalog is not registry.catalog:
+            self._cache = catalog, plans = registry.catalog, BoundedCache()
+        return plans
 
     def _add(
-        self, key: object, request: Request, senders: int, specs: Specs, forest: "Forest | None"
+        self, key: Hashable, request: Request, senders: int, specs: Specs, forest: "Forest | None"
     ) -> _Entry:
         leaves = [specs[start : start + senders] for start in range(0, len(specs), senders)]
         members = len(request.devices) or senders
         call = build_call(request, members, leaves, forest.path_text if forest else None)
-        agreeing = [i for i, leaf in enumerate(call.leaves) if must_agree(request, leaf)]
-        return self._plan(key, call, request.route, agreeing)
-
-    def _plan(self, key: Any, call: Call, route: str, agreeing: list[int]) -> _Entry:
-        catalog = registry.wake()
-        plan, explanation = self._planner(catalog, call, route)
-        # The backward pass may need what the forward pass did not, so it may always fall back.
-        backward_route = "emulated" if route == "emulated" else "backward"
-
-        def run_call(adjoint: Call, tensors: list[Tensor]) -> list[Tensor]:
-            valid_for, cache = self._cache
-            entry = cache.get((adjoint, backward_route)) if valid_for is registry.catalog else None
-            entry = entry or self._plan((adjoint, backward_route), adjoint, backward_route, [])
-            return entry.prepared.run(tensors, None, None)
-
-        prepared = Prepared(catalog.backends, call, plan, explanation, run_call)
-        all_receive = len(call.receivers) == call.members and not row_of(call).rooted
-        entry = _Entry(prepared, agreeing, all_receive)
-        valid_for, cache = self._cache
-        if valid_for is not catalog:
-            self._cache = valid_for, cache = catalog, BoundedCache()
-        pieces = call.members**2 if row_of(call).splits else call.members
-        cache.put(
-            key, entry, weight=len(call.leaves) * call.members + len(set(call.leaves)) * pieces
+        registry.wake()
+        plans, catalog = self._plans(), registry.catalog
+        checks = _checks_of(catalog, call)
+        _run_checks(checks, forest)  # planning may count on them
+        entry = _Entry(
+            self._prepare(catalog, call, request.route),
+            checks,
+            [i for i, leaf in enumerate(call.leaves) if must_agree(request, leaf)],
+            len(call.receivers) == members and not row_of(call).rooted,
         )
+        plans.put(key, entry, _weight(call))
         return entry
+
+    def _prepare(self, catalog: Catalog, call: Call, route: str) -> Prepared:
+        # The backward pass may need what the forward pass did not, so it may always fall back.
+        run_adjoint = partial(self._run_call, "emulated" if route == "emulated" else "backward")
+        return Prepared(catalog.backends, call, *self._planner(catalog, call, route), run_adjoint)
+
+    def _run_call(self, route: str, call: Call, tensors: list[Tensor]) -> list[Tensor]:
+        plans = self._plans()
+        if (entry := plans.get((call, route))) is None:
+            entry = _Entry(self._prepare(registry.catalog, call, route))
+            plans.put((call, route), entry, _weight(call))
+        return entry.prepared.run(tensors, None, None)
+
+
+def _weight(call: Call) -> int:
+    """Roughly how many objects the call's plan holds."""
+    pieces = call.members**2 if row_of(call).splits else call.members
+    return len(call.leaves) * call.members + len(set(call.leaves)) * pieces
+
+
+def _checks_of(catalog: Catalog, call: Call) -> list[_Check]:
+    firsts: dict[Hashable, _Check] = {}
+    receivers = call.receivers
+    for index, leaf in enumerate(call.leaves):
+        for member, spec in zip(receivers, leaf.targets):
+            backend, kind = catalog.backends[spec.device.backend], (spec.device, spec.dtype)
+            if kind not in firsts and type(backend).check_result is not Backend.check_result:
+                firsts[kind] = _Check(backend.check_result, spec, member, index)
+    return list(firsts.values())
+
+
+def _run_checks(checks: Sequence[_Check], forest: "Forest | None") -> None:
+    for check_result, spec, member, leaf in checks:
+        try:
+            check_result(spec)
+        except CollectiveError as error:
+            add_context(error, _name(member, leaf, forest))
+            raise
 
 
 def _describe(members: Sequence[Any]) -> tuple[Sequence[Tensor], Specs, "Forest | None"]:

@@ -7,7 +7,7 @@ from collectives.calls.gradients import Recording, RunCall
 from collectives.calls.plan import Explanation, Plan
 from collectives.calls.tracing import CallRecord, active_traces, record
 from collectives.core.call import Call
-from collectives.core.specs import Tensor, TensorSpec
+from collectives.core.specs import Tensor
 from collectives.core.weights import Weights
 from collectives.engines.host.staging import Out
 from collectives.plugins.backend import Backend
@@ -30,27 +30,16 @@ class Prepared:
         if any(spec.needs_gradient for leaf in distinct for spec in leaf.sources):
             self.recording = Recording(backends, call, run_call)
 
-        # What a framework can hold may change between calls, as with jax_enable_x64.
-        firsts: dict[object, tuple[int, int, TensorSpec]] = {}
-        for index, leaf in enumerate(call.leaves):
-            for member, spec in zip(call.receivers, leaf.targets):
-                firsts.setdefault((spec.device, spec.dtype), (index, member, spec))
-        self.result_checks = [
-            (backend.check_result, spec, index, member)
-            for index, member, spec in firsts.values()
-            if type(backend := backends[spec.device.backend]).check_result
-            is not Backend.check_result
-        ]
-
     def run(self, tensors: Sequence[Tensor], out: Out, weights: Weights | None) -> list[Tensor]:
-        start = perf_counter()
+        traces = active_traces.get()
+        start = perf_counter() if traces else 0
         if self.recording is None:
             results = self._run(tensors, out, weights)
         else:
             results = self.recording.run(
                 lambda: list(self._run(tensors, None, weights)), tensors, weights
             )
-        if active_traces.get():
+        if traces:
             how, seconds = self.explanation, perf_counter() - start
             sizes = self._bytes, how.host_bytes
             record(CallRecord(how.operation, how.route, how.engine, how.reason, *sizes, seconds))

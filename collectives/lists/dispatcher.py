@@ -1,7 +1,7 @@
 """`Dispatcher`: checks the arguments of each operation, and hands it to the pipeline."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from collectives.calls.entry import entry_point
@@ -227,10 +227,15 @@ def _request(operation: str, dtype: Any, route: str, **arguments: Any) -> Reques
 def _reduction(
     operation: str, op: str, weights: Any, deterministic: bool, dtype: Any, route: str
 ) -> Request:
-    weighted = weights is not None
-    return Request(
-        operation, _dtype(dtype), parse_route(route), parse_op(op), weighted, bool(deterministic)
-    )
+    weighted, exact = weights is not None, bool(deterministic)
+    if dtype is None and type(op) is str is type(route):
+        return _usual_reduction(operation, op, weighted, exact, route)
+    return Request(operation, _dtype(dtype), parse_route(route), parse_op(op), weighted, exact)
+
+
+@lru_cache(maxsize=256)
+def _usual_reduction(operation: str, op: str, weighted: bool, exact: bool, route: str) -> Request:
+    return Request(operation, None, parse_route(route), parse_op(op), weighted, exact)
 
 
 def _dtype(dtype: Any) -> Any:

@@ -57,7 +57,15 @@ def test_special_values(dtype):
         compare(list(pairs), op)
 
 
-@pytest.mark.usefixtures("variant")
+@pytest.fixture(params=["streamed", "cached"])
+def stores(request):
+    default = kernel.streaming_traffic()
+    kernel.stream_from(0 if request.param == "streamed" else 2**63)
+    yield
+    kernel.stream_from(default)
+
+
+@pytest.mark.usefixtures("variant", "stores")
 def test_threads_and_streaming_stores_into_unaligned_memory():
     rng = np.random.default_rng(0)
     arrays = [random_bits(rng, (9_000_001,), "uint8") for _ in range(3)]
@@ -70,7 +78,8 @@ def test_threads_and_streaming_stores_into_unaligned_memory():
         assert np.count_nonzero(room) == np.count_nonzero(total)
 
 
-@pytest.mark.parametrize("shape", [(70_001, 3), (3, 70_001), (41, 43, 47), (2, 3) * 6])
+@pytest.mark.usefixtures("stores")
+@pytest.mark.parametrize("shape", [(300, 700), (70_001, 3), (3, 70_001), (41, 43, 47), (2, 3) * 6])
 @pytest.mark.parametrize("with_kernel", [True, False])
 def test_large_strided_exchanges(shape, with_kernel, monkeypatch):
     if not with_kernel:

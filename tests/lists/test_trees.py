@@ -110,6 +110,12 @@ def test_scalar_leaves(rng, way, operation, options):
     check_trees(ops, operation, devices, leaves, **options)
 
 
+@pytest.mark.parametrize("operation", ["all_reduce", "gather", "scatter"])
+def test_many_leaves(rng, operation):
+    leaves = {str(i): [random_bits(rng, (i % 7,), "int16") for _ in range(3)] for i in range(150)}
+    check_trees(dispatch, operation, MIXES["mixed"], leaves, use_out=True)
+
+
 def test_buckets_are_bounded_and_their_results_own_their_memory(rng, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 100)
     leaves = {str(i): [random_values(rng, (10,), "float32") for _ in range(3)] for i in range(7)}

@@ -29,6 +29,7 @@ class Block(Protocol):
         """Whether it is certain that nothing but the pool holds the memory."""
 
 
+_NONE: deque[Block] = deque()
 Key = tuple[Callable[[int], Block], int]
 
 
@@ -76,10 +77,9 @@ class Pool:
 
     def lend(self, make: Callable[[int], Block], spec: TensorSpec) -> Any:
         """For backends: `block.lend(spec)` of an idle block, or of a new `make(spec.nbytes)`."""
-        nbytes = spec.nbytes
-        key = (make, nbytes)
+        key = (make, nbytes := spec.nbytes)
         with self._lock:
-            blocks = self._by_size.get(key, deque())
+            blocks = self._by_size.get(key, _NONE)
             for _ in range(min(len(blocks), _LOOKS)):
                 block = blocks[0]
                 blocks.rotate(-1)

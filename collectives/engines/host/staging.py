@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import call
 from typing import TypeAlias
 
 import numpy as np
@@ -33,7 +34,7 @@ class Reader:
 
     def read(self, tensors: Sequence[Tensor]) -> list[Array]:
         # Every download starts before any is waited for, so that they overlap.
-        arrays = [start(tensor) for start, tensor in zip(self._starts, tensors)]
+        arrays = list(map(call, self._starts, tensors))
         for i in self._downloads:
             arrays[i] = arrays[i]()
         for i, dtype in self._casts:
@@ -58,7 +59,7 @@ class Allocation:
     def slots(self, out: Out = None) -> list[tuple[Array, Callable[[], Tensor]]]:
         """One for each spec: in the memory of `out` wherever that can be written directly."""
         if out is None:
-            return [allocate() for allocate in self._allocators]
+            return list(map(call, self._allocators))
         slots = []
         for backend, allocate, tensor in zip(self._backends, self._allocators, out):
             view = None if tensor is None else backend.writable_view(tensor)
@@ -73,7 +74,7 @@ def allocator(backend: Backend, spec: TensorSpec) -> Allocator:
 
     def allocate() -> tuple[Array, Callable[[], Tensor]]:
         array = make_array()
-        return array, lambda: from_host(array, device)
+        return array, partial(from_host, array, device)
 
     return allocate
 

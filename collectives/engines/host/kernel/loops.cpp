@@ -33,56 +33,79 @@ inline Vector<T> combine(Vector<T> a, Vector<T> b) {
   }
 }
 
-// Folds `kLoads` loads of each source in registers. `at(i)` is where source i's are.
-template <class Format, Op op, bool weighted, size_t kLoads, class At>
-inline void fold_registers(At at, size_t count, char* result, const Scaling& scaling) {
+constexpr size_t kLine = 64;
+
+// The CPU's own prefetcher stops at each page, and runs out of streams to follow.
+template <size_t kBytes>
+inline void prefetch(const Run& run, size_t offset) {
+  for (size_t line = 0; line < kBytes; line += kLine)
+    __builtin_prefetch(run.at + offset + run.ahead + line, 0, 2);
+}
+
+// Folds one step of each source in registers. `at(i)` is where source i's bytes are.
+template <class Format, Op op, bool weighted, class At>
+inline void fold_step(At at, size_t count, const Scaling& scaling, char* result) {
   using T = typename Format::Scalar;
-  auto load = [&](size_t source, Vector<T>(&into)[2 * kLoads]) {
+  auto load = [&](size_t source, Vector<T>(&into)[4]) {
     const char* from = at(source);
-    for (size_t k = 0; k < kLoads; ++k)
-      Format::load(from + k * Format::kBytes, into[2 * k], into[2 * k + 1]);
+    Format::load(from, into[0], into[1]);
+    Format::load(from + Format::kBytes, into[2], into[3]);
     if constexpr (weighted)
       for (auto& x : into) x *= static_cast<T>(scaling.weights[source]);
   };
-  Vector<T> total[2 * kLoads], term[2 * kLoads];
+  Vector<T> total[4], term[4];
   load(0, total);
   for (size_t source = 1; source < count; ++source) {
     load(source, term);
-    for (size_t k = 0; k < 2 * kLoads; ++k) total[k] = combine<op, T>(total[k], term[k]);
+    for (size_t k = 0; k < 4; ++k) total[k] = combine<op, T>(total[k], term[k]);
   }
   if constexpr (op == Op::mean)
     for (auto& x : total) x /= static_cast<T>(scaling.divisor);
-  for (size_t k = 0; k < kLoads; ++k)
-    Format::store(result + k * Format::kBytes, total[2 * k], total[2 * k + 1]);
+  Format::store(result, total[0], total[1]);
+  Format::store(result + Format::kBytes, total[2], total[3]);
 }
 
 template <class Format, Op op, bool weighted = false>
-void fold(const char* const* sources, size_t count, char* result, size_t bytes,
-          const Scaling& scaling) {
+void fold(const Runs& given, const Scaling& given_scaling) {
   constexpr size_t kStep = 2 * Format::kBytes;
+  const Runs runs = given;  // copies, which the stores below cannot alias
+  const Scaling scaling = given_scaling;
   size_t done = 0;
-  for (; done + kStep <= bytes; done += kStep) {
-    auto at = [&](size_t source) { return sources[source] + done; };
-    fold_registers<Format, op, weighted, 2>(at, count, result + done, scaling);
+  for (; done + kStep <= runs.bytes; done += kStep) {
+    auto at = [&](size_t source) {
+      prefetch<kStep>(runs.sources[source], done);
+      return runs.sources[source].at + done;
+    };
+    Words result[kStep / kRegister];
+    fold_step<Format, op, weighted>(at, runs.source_count, scaling, reinterpret_cast<char*>(result));
+    for (size_t target = 0; target < runs.target_count; ++target) {
+      const Run run = runs.targets[target];
+      prefetch<kStep>(run, done);
+      for (size_t k = 0; k < kStep / kRegister; ++k) write(run.at + done + k * kRegister, result[k]);
+    }
   }
-  if (done == bytes) return;
   // The tail takes the same instructions, through a padded copy.
-  char padded[kStep] = {};
-  auto at = [&](size_t source) {
-    return static_cast<char*>(std::memcpy(padded, sources[source] + done, bytes - done));
-  };
-  fold_registers<Format, op, weighted, 2>(at, count, padded, scaling);
-  std::memcpy(result + done, padded, bytes - done);
+  if (const size_t tail = runs.bytes - done) {
+    char padded[kStep] = {};
+    auto at = [&](size_t source) {
+      return static_cast<char*>(std::memcpy(padded, runs.sources[source].at + done, tail));
+    };
+    fold_step<Format, op, weighted>(at, runs.source_count, scaling, padded);
+    for (size_t target = 0; target < runs.target_count; ++target)
+      std::memcpy(runs.targets[target].at + done, padded, tail);
+  }
 }
 
 template <class T>
-void integer_mean(const char* const* sources, size_t count, char* result, size_t bytes,
-                  const Scaling&) {
+void integer_mean(const Runs& runs, const Scaling&) {
   using Exact = std::conditional_t<sizeof(T) == 8, __int128, std::int64_t>;
-  for (size_t at = 0; at < bytes; at += sizeof(T)) {
+  for (size_t done = 0; done < runs.bytes; done += sizeof(T)) {
     Exact total = 0;
-    for (size_t source = 0; source < count; ++source) total += read<T>(sources[source] + at);
-    write(result + at, static_cast<T>(total / static_cast<Exact>(count)));
+    for (size_t source = 0; source < runs.source_count; ++source)
+      total += read<T>(runs.sources[source].at + done);
+    const T mean = static_cast<T>(total / static_cast<Exact>(runs.source_count));
+    for (size_t target = 0; target < runs.target_count; ++target)
+      write(runs.targets[target].at + done, mean);
   }
 }
 
@@ -143,7 +166,6 @@ Fold select_fold(Element element, Op op, bool weighted) {
 
 #if defined(__x86_64__)
 void stream(char* to, const char* from, size_t bytes) {
-  constexpr size_t kLine = 64;
   size_t done = -reinterpret_cast<std::uintptr_t>(to) % kLine;
   if (done > bytes) done = bytes;
   if (done) std::memcpy(to, from, done);
@@ -160,7 +182,7 @@ void stream(char* to, const char* from, size_t bytes) {
 }
 void fence() { _mm_sfence(); }
 #else
-// Arm cores notice a streaming write by themselves.
+// Never the default: Arm cores notice a streaming write by themselves.
 void stream(char* to, const char* from, size_t bytes) { std::memcpy(to, from, bytes); }
 void fence() {}
 #endif
@@ -170,6 +192,7 @@ void fence() {}
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 extern const Loops VARIANT;
-const Loops VARIANT = {NAME_OF(VARIANT), select_fold, stream, fence};
+const Loops VARIANT = {NAME_OF(VARIANT), select_fold, fold<Plain<std::uint8_t>, Op::bit_or>,
+                       stream, fence};
 
 }  // namespace collectives

@@ -14,14 +14,28 @@ struct Scaling {
   double divisor = 1;
 };
 
-// Folds `bytes` bytes of each source, left to right, into `result`. Any alignment goes.
-using Fold = void (*)(const char* const* sources, std::size_t count, char* result,
-                      std::size_t bytes, const Scaling& scaling);
+// Dense memory, and how far on from it the memory lies that will be wanted soon.
+struct Run {
+  char* at;
+  std::ptrdiff_t ahead;
+};
+
+struct Runs {
+  const Run* sources;
+  std::size_t source_count;
+  const Run* targets;
+  std::size_t target_count;
+  std::size_t bytes;  // of each
+};
+
+// Folds the sources, left to right, into every target. Any alignment goes.
+using Fold = void (*)(const Runs& runs, const Scaling& scaling);
 
 struct Loops {
   const char* name;
   // Null where the reduction is not defined for the element type.
   Fold (*fold)(Element, Op, bool weighted);
+  Fold copy;  // of one source
   // A copy that bypasses the cache. Other threads see it after `fence`.
   void (*stream)(char* to, const char* from, std::size_t bytes);
   void (*fence)();

@@ -100,6 +100,8 @@ class Binder {
         divisor_(divisor) {
     std::copy_if(weights.begin(), weights.end(), std::back_inserter(counted_),
                  [](double weight) { return weight != 0; });
+    origins_.reserve(16);
+    strides_.reserve(64);
     require(weights.empty() || !counted_.empty(), "all weights are zero");
   }
 
@@ -126,6 +128,7 @@ class Binder {
       batch.add({exchange.itemsize_, count, to.size(), fold, scaling}, exchange.extents_[k], origins_,
                 strides_);
     }
+    batch.end_group();
   }
 
   bool used_all() const {
@@ -220,8 +223,12 @@ NB_MODULE(_collectives_kernel, m) {
            "itemsize"_a, "fold"_a.none(), "sources"_a, "targets"_a, "transfers"_a);
   m.def("run", run);
 
+  // So that the package's other modules share these helpers.
+  m.attr("run_on_threads") = nb::capsule(reinterpret_cast<void*>(&run_on_threads));
   m.def("threads", thread_limit);
   m.def("variant", [] { return current_variant().name; });
+  m.def("streaming_traffic", streaming_traffic);
+  m.def("stream_from", stream_from);
   m.def("use_variant", use_variant);
   m.def("variants", [] {
     std::vector<std::string> names;

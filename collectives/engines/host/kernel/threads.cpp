@@ -37,8 +37,8 @@ struct Affinity {
 };
 #endif
 
-// A sleeping thread takes about this long to wake, so a shorter wait is cheaper spent awake.
-constexpr std::chrono::microseconds kSpin{100};
+// Long enough to span the Python between two calls, since waking a thread takes some 60 us.
+constexpr std::chrono::microseconds kSpin{500};
 
 template <class Ready>
 void spin_until(Ready ready) {

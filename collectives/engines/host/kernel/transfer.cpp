@@ -5,8 +5,10 @@
 #include <cfenv>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "threads.h"
+#include "variants.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -18,14 +20,14 @@ namespace {
 using std::ptrdiff_t;
 using std::size_t;
 
-// A block is folded, then written to every target while it is still in the L1 cache.
+// Strided operands pass through dense blocks, which stay in the L1 cache.
 constexpr size_t kBlock = 4096;
 // Shorter rows are gathered into blocks, and not visited one by one.
 constexpr size_t kLongRow = 256;
 // What a thread takes at a time, in bytes of one operand.
-constexpr size_t kTask = 32 * kBlock;
-// Above this traffic, results leave the cache before anyone reads them, so they bypass it.
-constexpr size_t kStreamingTraffic = size_t{48} << 20;
+constexpr size_t kTask = 128 << 10, kInterleavedTask = 16 << 10;
+// How far ahead to prefetch: from 1 to 2 KiB measured alike, and a quarter faster than none.
+constexpr size_t kAhead = 1536;
 
 // torch.set_flush_denormal and XLA's threads flush subnormals, which would change the bits.
 class StandardArithmetic {
@@ -33,7 +35,7 @@ class StandardArithmetic {
   unsigned saved_ = _mm_getcsr();
 
  public:
-  StandardArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
+  StandardArithmetic() { _mm_setcsr(_MM_MASK_MASK | (saved_ & _MM_EXCEPT_MASK)); }
   ~StandardArithmetic() { _mm_setcsr(saved_); }
 #else
   std::fenv_t saved_;
@@ -76,12 +78,13 @@ void Batch::add(const Shape& shape, const std::vector<size_t>& extents,
   auto stride = [&](size_t operand, size_t dim) { return strides[operand * dims + dim]; };
 
   // Walk in the memory order of the first target, and merge the dims that all operands allow.
-  size_t order[kMaxDims], elements = 1;
+  size_t order[kMaxDims];
   for (size_t dim = 0; dim < dims; ++dim) order[dim] = dim;
   std::sort(order, order + dims, [&](size_t a, size_t b) {
     return std::abs(stride(shape.sources, a)) > std::abs(stride(shape.sources, b));
   });
-  Transfer transfer{shape, 0, extents_.size(), origins_.size(), strides_.size()};
+  if (strides_.empty()) strides_.reserve(dims * operands);
+  Transfer transfer{shape, 1, 0, extents_.size(), origins_.size(), strides_.size()};
   for (size_t k = 0; k < dims; ++k) {
     const size_t dim = order[k];
     bool merges = k > 0;
@@ -95,7 +98,7 @@ void Batch::add(const Shape& shape, const std::vector<size_t>& extents,
       ++transfer.dims;
     }
     for (size_t i = 0; i < operands; ++i) strides_.push_back(stride(i, dim));
-    elements *= extents[dim];
+    transfer.elements *= extents[dim];
   }
   if (dims == 0) {
     transfer.dims = 1;
@@ -104,42 +107,74 @@ void Batch::add(const Shape& shape, const std::vector<size_t>& extents,
   }
   origins_.insert(origins_.end(), origins.begin(), origins.end());
 
-  const size_t step = kTask / shape.itemsize;
-  for (size_t begin = 0; begin < elements; begin += step)
-    tasks_.push_back({transfers_.size(), begin, std::min(elements, begin + step)});
   transfers_.push_back(transfer);
-  traffic_ += elements * shape.itemsize * operands;
+  traffic_ += transfer.elements * shape.itemsize * operands;
+}
+
+void Batch::end_group() {
+  auto add_tasks = [&](size_t first, size_t last, size_t bytes, size_t task_bytes) {
+    const size_t parts = (bytes + task_bytes - 1) / task_bytes;
+    for (size_t part = 0; part < parts; ++part) tasks_.push_back({first, last, part, parts});
+  };
+  auto bytes = [&](size_t i) { return transfers_[i].elements * transfers_[i].itemsize; };
+  const size_t first = std::exchange(grouped_, transfers_.size());
+  size_t total = 0;
+  bool interleaved = grouped_ - first > 1;
+  for (size_t i = first; i < grouped_; ++i) {
+    total += bytes(i);
+    interleaved &= transfers_[i].dims > 1;
+  }
+  // Cut along an inner dim, the transfers share pages and cache lines, so they advance together.
+  if (interleaved) return add_tasks(first, grouped_, total / (grouped_ - first), kInterleavedTask);
+  for (size_t i = first; i < grouped_; ++i) add_tasks(i, i + 1, bytes(i), kTask);
 }
 
 class Batch::Worker {
  public:
-  Worker(const Batch& batch, const Loops& loops)
-      : batch_(batch), loops_(loops), streaming_(batch.traffic_ >= kStreamingTraffic) {}
+  Worker(const Batch& batch, const Loops& loops, bool streaming)
+      : batch_(batch), loops_(loops), streaming_(streaming) {}
 
   ~Worker() {
     if (streaming_) loops_.fence();
   }
 
   void run(const Task& task) {
-    transfer_ = &batch_.transfers_[task.transfer];
-    operands_ = transfer_->sources + transfer_->targets;
-    extents_ = &batch_.extents_[transfer_->extents];
-    last_ = transfer_->dims - 1;
-    sources_.resize(transfer_->sources);
-
-    const size_t row = extents_[last_], block = kBlock / transfer_->itemsize;
-    const bool by_row = last_ == 0 || row * transfer_->itemsize >= kLongRow;
-    for (size_t at = task.begin; at < task.end;) {
-      size_t count = std::min(block, task.end - at);
-      for (size_t dim = last_ + 1, rest = at; dim-- > 0; rest /= extents_[dim])
-        index_[dim] = rest % extents_[dim];
-      if (by_row) count = std::min(count, row - index_[last_]);
-      run_block(count);
-      at += count;
+    for (size_t i = task.first; i < task.last; ++i) {
+      transfer_ = &batch_.transfers_[i];
+      // Whole vectors in each part, so that only the last has a tail.
+      const size_t elements = transfer_->elements;
+      const size_t each = ((elements + task.parts - 1) / task.parts + kLongRow - 1) / kLongRow * kLongRow;
+      run_part(task.part * each, std::min(elements, (task.part + 1) * each));
     }
   }
 
  private:
+  void run_part(size_t begin, size_t end) {
+    operands_ = transfer_->sources + transfer_->targets;
+    extents_ = &batch_.extents_[transfer_->extents];
+    last_ = transfer_->dims - 1;
+    runs_.resize(operands_);
+
+    const size_t size = transfer_->itemsize, row = extents_[last_];
+    const bool by_row = last_ == 0 || row * size >= kLongRow;
+    bool in_blocks = streaming_ || !by_row;
+    for (size_t operand = 0; operand < operands_; ++operand)
+      in_blocks |= stride(operand, last_) != static_cast<ptrdiff_t>(size);
+    rows_ahead_ = last_ > 0 && by_row && row * size < 4 * kAhead ? 1 + kAhead / (row * size) : 0;
+
+    for (size_t at = begin, count; at < end; at += count) {
+      index_[0] = at;
+      for (size_t dim = last_; dim > 0; --dim) {
+        index_[dim] = index_[0] % extents_[dim];
+        index_[0] /= extents_[dim];
+      }
+      count = end - at;
+      if (in_blocks) count = std::min(count, kBlock / size);
+      if (by_row) count = std::min(count, row - index_[last_]);
+      run_elements(count);
+    }
+  }
+
   ptrdiff_t stride(size_t operand, size_t dim) const {
     return batch_.strides_[transfer_->strides + dim * operands_ + operand];
   }
@@ -180,41 +215,43 @@ class Batch::Worker {
     }
   }
 
-  const char* read(size_t source, size_t count) {
-    if (dense(source, count)) return address(source);
+  Run in_place(size_t operand) const {
+    return {address(operand), rows_ahead_ ? rows_ahead_ * stride(operand, last_ - 1) : ptrdiff_t{kAhead}};
+  }
+
+  Run gather(size_t source, size_t count) {
     const size_t size = transfer_->itemsize;
     gathered_.resize(std::max(gathered_.size(), transfer_->sources * kBlock));
     char* block = &gathered_[source * kBlock];
     each_row(source, count, [&](const char* row, size_t done, size_t length) {
       copy_strided(block + done * size, size, row, stride(source, last_), length, size);
     });
-    return block;
+    return {block, 0};
   }
 
-  void write(size_t target, size_t count, const char* block) const {
+  void write_block(size_t target, size_t count) const {
     const size_t size = transfer_->itemsize;
-    if (!dense(target, count)) {
-      return each_row(target, count, [&](char* row, size_t done, size_t length) {
-        copy_strided(row, stride(target, last_), block + done * size, size, length, size);
-      });
-    }
-    char* to = address(target);
-    if (to == block) return;
-    if (streaming_) return loops_.stream(to, block, count * size);
-    std::memcpy(to, block, count * size);
+    if (dense(target, count)) return loops_.stream(address(target), block_, count * size);
+    each_row(target, count, [&](char* row, size_t done, size_t length) {
+      copy_strided(row, stride(target, last_), block_ + done * size, size, length, size);
+    });
   }
 
-  void run_block(size_t count) {
-    for (size_t source = 0; source < transfer_->sources; ++source)
-      sources_[source] = read(source, count);
-    const char* block = sources_[0];
-    if (transfer_->fold) {
-      transfer_->fold(sources_.data(), sources_.size(), folded_, count * transfer_->itemsize,
-                      transfer_->scaling);
-      block = folded_;
-    }
-    for (size_t target = transfer_->sources; target < operands_; ++target)
-      write(target, count, block);
+  // The fold writes dense targets itself. Strided and streamed ones are written from a block.
+  void run_elements(size_t count) {
+    const size_t sources = transfer_->sources;
+    auto direct = [&](size_t target) { return !streaming_ && dense(target, count); };
+    size_t used = 0;
+    for (; used < sources; ++used) runs_[used] = dense(used, count) ? in_place(used) : gather(used, count);
+    for (size_t target = sources; target < operands_; ++target)
+      if (direct(target)) runs_[used++] = in_place(target);
+    const bool through_block = used < operands_;
+    if (through_block) runs_[used++] = {block_, 0};
+
+    const Runs runs{&runs_[0], sources, &runs_[sources], used - sources, count * transfer_->itemsize};
+    (transfer_->fold ? transfer_->fold : loops_.copy)(runs, transfer_->scaling);
+    for (size_t target = sources; through_block && target < operands_; ++target)
+      if (!direct(target)) write_block(target, count);
   }
 
   const Batch& batch_;
@@ -224,15 +261,16 @@ class Batch::Worker {
   const Transfer* transfer_;
   const size_t* extents_;
   size_t operands_, last_, index_[kMaxDims];
-  std::vector<const char*> sources_;
+  ptrdiff_t rows_ahead_;  // where rows are short, what is wanted soon lies in a later one
+  std::vector<Run> runs_;
   std::vector<char> gathered_;
-  alignas(64) char folded_[kBlock];
+  alignas(64) char block_[kBlock];
 };
 
 void Batch::run(const Loops& loops, size_t threads) const {
   std::atomic<size_t> next{0};
   auto work = [&] {
-    Worker worker(*this, loops);
+    Worker worker(*this, loops, traffic_ >= streaming_traffic());
     for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < tasks_.size();)
       worker.run(tasks_[i]);
   };

@@ -23,6 +23,9 @@ class Batch {
   void add(const Shape& shape, const std::vector<std::size_t>& extents,
            const std::vector<char*>& origins, const std::vector<std::ptrdiff_t>& strides);
 
+  // Ends a group of transfers: those added since the last call, which cut the same arrays.
+  void end_group();
+
   // The bytes read plus the bytes written.
   std::size_t traffic() const { return traffic_; }
 
@@ -31,10 +34,12 @@ class Batch {
 
  private:
   struct Transfer : Shape {
-    std::size_t dims, extents, origins, strides;  // a count, and three positions in the lists below
+    std::size_t elements, dims;
+    std::size_t extents, origins, strides;  // positions in the lists below
   };
   struct Task {
-    std::size_t transfer, begin, end;  // elements, in row-major order
+    std::size_t first, last;  // transfers
+    std::size_t part, parts;  // of each, in row-major order
   };
   class Worker;
 
@@ -43,7 +48,7 @@ class Batch {
   std::vector<std::size_t> extents_;
   std::vector<char*> origins_;
   std::vector<std::ptrdiff_t> strides_;  // for each transfer: by dim, then by operand
-  std::size_t traffic_ = 0;
+  std::size_t traffic_ = 0, grouped_ = 0;
 };
 
 }  // namespace collectives

@@ -1,6 +1,7 @@
 #include "variants.h"
 
 #include <atomic>
+#include <cstdint>
 #include <stdexcept>
 
 #if defined(__x86_64__)
@@ -30,7 +31,25 @@ std::vector<const Loops*> detect() {
 
 std::atomic<const Loops*> current{runnable_variants().front()};
 
+// Large results leave the cache before anyone reads them. But on Skylake's server cores and their
+// like, streaming stores measured a quarter slower than prefetched plain ones at every size.
+std::size_t default_streaming_traffic() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (!__builtin_cpu_is("skylake-avx512") && !__builtin_cpu_is("cascadelake") &&
+      !__builtin_cpu_is("cooperlake"))
+    return std::size_t{96} << 20;
+#endif
+  return SIZE_MAX;
+}
+
+std::atomic<std::size_t> streaming{default_streaming_traffic()};
+
 }  // namespace
+
+std::size_t streaming_traffic() { return streaming.load(std::memory_order_relaxed); }
+
+void stream_from(std::size_t traffic) { streaming.store(traffic, std::memory_order_relaxed); }
 
 const std::vector<const Loops*>& runnable_variants() {
   static const auto* variants = new std::vector<const Loops*>(detect());

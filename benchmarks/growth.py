@@ -1,0 +1,97 @@
+"""How time grows with size and with members, and how much memory calls take. Linux only."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.members import KIB, MIB, MIXED, MUTABLE, check, placed
+from benchmarks.report import duration, print_table, size
+from collectives import dispatch, pool
+from collectives.cli.timing import race
+
+
+def seconds(run):
+    return race({"": run}, seconds=0.1, rounds=3)[""].median
+
+
+def constants(elements, devices):
+    return placed((np.full(elements, 1, np.float32) for _ in devices), devices)
+
+
+def by_size(nbytes):
+    tensors, out = constants(nbytes // 4, MIXED), constants(nbytes // 4, MUTABLE)
+    out[1] = None
+    check("all_reduce", dispatch.all_reduce(tensors)[2:3], [np.full(nbytes // 4, 4, np.float32)])
+    fresh = seconds(lambda: dispatch.all_reduce(tensors))
+    pool.release()
+    reused = seconds(lambda: dispatch.all_reduce(tensors, out=out))
+    pool.release()
+    return size(nbytes), duration(fresh), *(duration(t * MIB / nbytes) for t in (fresh, reused))
+
+
+def by_members(count):
+    tensors, small = constants(MIB // 4, MIXED * (count // 4)), constants(KIB, MIXED * (count // 4))
+    times = [
+        seconds(lambda run=run: run(tensors)) / count
+        for run in (dispatch.all_reduce, dispatch.reduce_scatter, dispatch.all_to_all)
+    ]
+    gathered = seconds(lambda: dispatch.all_gather(small)) * MIB / (count * count * 4 * KIB)
+    pool.release()
+    return count, *map(duration, [*times, gathered])
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak(operation, **options):
+    tensors = constants(16 * MIB, MIXED)
+    pool.release()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = memory("VmRSS")
+    results = sum(x.nbytes for x in getattr(dispatch, operation)(tensors, **options))
+    name = " ".join([operation, *options])
+    return name, size(results), f"{(memory('VmHWM') - before - results) / MIB:+.1f} MiB"
+
+
+def over_many_shapes(calls=100_000, reports=5):
+    sources = constants(400_000, MUTABLE)
+    for call in range(calls):
+        # One call in fifty is large enough for the pool, which sees every size only once.
+        length = 40_000 + call if call % 50 == 0 else 1 + call % 300
+        rows = 1 if call % 50 == 0 else 1 + call // 300
+        tensors = [x[: rows * length].reshape(rows, length) for x in sources]
+        dispatch.all_reduce(tensors)
+        if (call + 1) % (calls // reports) == 0:
+            yield f"{call + 1:,}", f"{memory('VmRSS') / MIB:.0f} MiB", f"{pool.size / MIB:.0f} MiB"
+
+
+if __name__ == "__main__":
+    header = "Size a member", "Time", "Per MiB", "Per MiB, with `out=`"
+    print_table(
+        "Mixed all_reduce of 4 members.",
+        header,
+        map(by_size, (10 * MIB, 40 * MIB, 160 * MIB, 640 * MIB)),
+    )
+    header = (
+        "Members",
+        "all_reduce",
+        "reduce_scatter",
+        "all_to_all",
+        "all_gather, per MiB of results",
+    )
+    print_table("Time per member, at 1 MiB each.", header, map(by_members, (4, 16, 64, 256)))
+    calls = [peak(name) for name in ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")]
+    calls.append(peak("all_reduce", op="mean", weights=[1, 2, 3, 4]))
+    print_table(
+        "Peak memory, at 64 MiB a member.", ("Call", "Results", "Beyond the results"), calls
+    )
+    pool.limit = 64 * MIB
+    print_table(
+        "Ever-changing shapes, with the pool capped at 64 MiB.",
+        ("Calls", "Resident", "Idle in the pool"),
+        over_many_shapes(),
+    )
