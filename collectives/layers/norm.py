@@ -1,0 +1,140 @@
+"""All-reduce, residual and RMSNorm as one operation, on lists and on groups."""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from collectives.calls.entry import entry_point
+from collectives.calls.tracing import CallRecord, Trace, active_traces, record
+from collectives.core.dtypes import accumulator
+from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError
+from collectives.groups import Group
+from collectives.layers.norm_checks import (
+    Member,
+    Specs,
+    describe,
+    describe_members,
+    parse_eps,
+    parse_members,
+)
+from collectives.layers.norm_ways import ON_HOST, Results, finish, on_host, suits_host, to_host
+from collectives.layers.stages import Junction
+from collectives.lists.dispatcher import dispatch
+
+# Up to this many ranks, gathering 16-bit terms moves no more bytes than summing them in float32.
+_MOST_GATHERED = 4
+
+
+@entry_point
+def all_reduce_rms_norm(
+    tensors: Any,
+    residuals: Any,
+    scales: Any,
+    eps: float = 1e-6,
+    *,
+    group: Group | None = None,
+    grad: str = "sum",
+) -> tuple[Any, Any]:
+    """Sum the tensors, add each member's residual, and normalise that over the last dim.
+
+    Three lists give two, `(normed, new_residuals)`; with `group`, this rank's three tensors give
+    two. It computes in float32 (float64 for float64) and rounds once. `residuals` may be None.
+    `grad` is as in `Group.all_reduce`.
+
+        new_residual = sum(tensors) + residual
+        normed = new_residual / sqrt(mean(new_residual ** 2) + eps) * scale
+
+    >>> from collectives.layers import all_reduce_rms_norm
+    >>> x, residual, scale = torch.tensor([[1.0, -2], [0, 2], [3, 5]])
+    >>> normed, residuals = all_reduce_rms_norm([x, x], [residual] * 2, [scale] * 2, eps=0)
+    >>> normed[0], residuals[0]
+    (tensor([ 3., -5.]), tensor([ 2., -2.]))
+    """
+    if group is not None:
+        if not isinstance(group, Group):
+            raise UnsupportedError(f"group must be a collectives.Group, but is {group!r}.")
+        return _observed(partial(_on_group, group, tensors, residuals, scales, eps, grad))[0]
+    if grad != "sum":
+        raise ArgumentError(f"grad is {grad!r}, but on a list the members' losses always add up.")
+    results = _observed(partial(_on_list, parse_members(tensors, residuals, scales), eps))
+    return [normed for normed, _ in results], [added for _, added in results]
+
+
+def rms_norm(scale: Any, eps: float = 1e-6, name: str = "norm") -> Junction:
+    """The junction that adds a value to the residual and normalises. It absorbs an all-reduce."""
+    eps = parse_eps(eps)
+
+    @entry_point
+    def rms_norm(x: Any, residual: Any) -> Results:
+        member = Member(x, residual, scale)
+        return finish(x, member, describe(member), eps)[0]
+
+    def fused(x: Any, residual: Any, group: Group) -> Results:
+        return all_reduce_rms_norm(x, residual, scale, eps, group=group)
+
+    return Junction(rms_norm, fused, name)
+
+
+_Outcome = tuple[list[Results], tuple[Specs, ...], list[str]]
+
+
+def _on_list(members: list[Member], eps: Any) -> _Outcome:
+    eps, specs = parse_eps(eps), describe_members(members)
+    tensors = [member.tensor for member in members]
+    if all(map(suits_host, specs)):
+        terms = list(map(to_host, tensors, specs))
+        return on_host(terms, members, specs, eps), specs, [ON_HOST]
+    # An accelerator's own collective sums in the tensors' dtype. Elsewhere nothing is rounded yet.
+    off_host = not any(each.tensor.device.on_host or each.tensor.traced for each in specs)
+    dtype = None if off_host and _one_backend(specs) else accumulator(specs[0].tensor.dtype)
+    totals = dispatch.all_reduce(tensors, dtype=dtype)
+    outcomes = list(map(partial(finish, eps=eps), totals, members, specs))
+    return [results for results, _ in outcomes], specs, [way for _, way in outcomes]
+
+
+def _on_group(group: Group, x: Any, residual: Any, scale: Any, eps: Any, grad: str) -> _Outcome:
+    member = Member(x, residual, scale)
+    try:
+        eps, specs = parse_eps(eps), describe(member)
+    except CollectiveError as error:
+        group._refuse(error)
+    # The collective is chosen from what all ranks share, which their devices are not.
+    dtype = specs.tensor.dtype
+    wide, stacked = accumulator(dtype), False
+    if dtype == wide or group.transport == "nccl":
+        total = group.all_reduce(x, grad=grad)
+    elif stacked := group.size <= _MOST_GATHERED:
+        total = group.all_gather(x, stack=True, grad=grad)
+    else:
+        total = group.all_reduce(x, grad=grad, dtype=wide)
+    results, way = finish(total, member, specs, eps, stacked)
+    return [results], (specs,), [way]
+
+
+def _one_backend(specs: tuple[Specs, ...]) -> bool:
+    return len({each.tensor.device.backend for each in specs}) == 1
+
+
+def _observed(run: Callable[[], _Outcome]) -> list[Results]:
+    """A trace gets one record, whichever collective served."""
+    if not active_traces.get():
+        return run()[0]
+    inner, start = Trace(), perf_counter()
+    token = active_traces.set((inner,))
+    try:
+        results, specs, ways = run()
+    finally:
+        active_traces.reset(token)
+    passed = sum(spec.nbytes for each in specs for spec in each if spec)
+    staged = sum(
+        sum(spec.nbytes for spec in (*each, each.normed, each.new_residual) if spec)
+        for each, way in zip(specs, ways)
+        if way == ON_HOST and not each.tensor.device.on_host
+    )
+    route = "native" if _one_backend(specs) else "emulated"
+    call = inner[0] if inner else CallRecord("", route, "host", "", 0, 0, 0)
+    reason = ", then ".join(filter(None, [call.operation, " or ".join(dict.fromkeys(ways))]))
+    figures = passed, call.host_bytes + staged, perf_counter() - start, call.received
+    record(CallRecord("all_reduce_rms_norm", call.route, call.engine, reason, *figures))
+    return results

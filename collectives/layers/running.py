@@ -1,0 +1,146 @@
+"""Binds instructions to one rank. What a call adds is the bounds of the positions' shares."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from collectives.core.errors import MismatchError, UnsupportedError
+from collectives.core.request import Sizes
+from collectives.core.rules import split_sizes
+from collectives.core.specs import Tensor
+from collectives.groups import Group
+from collectives.layers.compiler import Instruction
+from collectives.layers.stages import Junction, Stage
+from collectives.sharding.layout import Layout
+from collectives.sharding.planner import Transition
+
+Pair: TypeAlias = tuple[Tensor, Tensor | None]  # the value and the residual
+Action: TypeAlias = Callable[[Tensor, Tensor | None, Sizes, tuple[Any, ...]], Pair]
+_Move: TypeAlias = Callable[[Tensor, Sizes], Tensor]
+_Check: TypeAlias = Callable[[Tensor, Sizes], None]
+
+
+def bind(instruction: Instruction, position: int) -> Action:
+    value, _, work, move, mesh, moves_residual = instruction
+    if isinstance(work, Stage):
+        return _stage(work.fn, row_check(value, position, f"the result of {work.name!r}"))
+    # Making a subgroup waits for its members, so that is left until all are at this step.
+    group: Any = move and mesh and cache(partial(mesh.subgroup, *move.axes))
+    if isinstance(work, Junction):
+        return _junction(work, group, row_check(value, position, f"the result of {work.name!r}"))
+    assert move
+    run = _slice(move, position) if move.operation == "slice" else _call(move, position, group)
+    if moves_residual:
+        return lambda x, residual, bounds, args: (x, run(residual, bounds))
+    return lambda x, residual, bounds, args: (run(x, bounds), residual)
+
+
+def row_check(layout: Layout, position: int, subject: str) -> _Check:
+    start, stop = layout.boxes[position][0]
+
+    def check(x: Tensor, bounds: Sizes) -> None:
+        if row_count(x, subject) != bounds[stop] - bounds[start]:
+            shares = [after - before for before, after in pairwise(bounds)]
+            raise MismatchError(
+                f"{subject} has {x.shape[0]} rows at position {position}, which should hold "
+                f"{bounds[stop] - bounds[start]}: the shares {shares[start:stop]} of {shares}. "
+                "Pass the same counts on all ranks, and keep to the declared placements."
+            )
+
+    return check
+
+
+def row_count(x: Tensor, subject: str) -> int:
+    try:
+        return x.shape[0]  # type: ignore[no-any-return]
+    except (AttributeError, IndexError):
+        what = "has no dims" if hasattr(x, "shape") else f"is a {type(x).__name__}"
+        raise UnsupportedError(f"{subject} must be a tensor of rows, but {what}.") from None
+
+
+def _stage(fn: Callable[..., Tensor], check: _Check) -> Action:
+    def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[Any, ...]) -> Pair:
+        x = fn(x, *args)
+        check(x, bounds)
+        return x, residual
+
+    return run
+
+
+def _junction(junction: Junction, group: Callable[[], Group] | None, check: _Check) -> Action:
+    fn, fused = junction.fn, junction.fused
+
+    def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[Any, ...]) -> Pair:
+        pair = fused(x, residual, group()) if fused and group else fn(x, residual)
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise UnsupportedError(
+                f"{junction.name!r} must return a tuple of the value and the residual, but gave a "
+                f"{type(pair).__name__}."
+            )
+        check(pair[0], bounds)
+        check(pair[1], bounds)
+        return pair
+
+    return run
+
+
+def _slice(move: Transition, position: int) -> _Move:
+    """The result is a view."""
+    (origin, _), (start, stop) = move.before.boxes[position][0], move.after.boxes[position][0]
+    columns = {dim: _new_cuts(move, dim, position) for dim in range(1, len(move.after.cuts))}
+
+    def run(x: Tensor, bounds: Sizes) -> Tensor:
+        x = x[bounds[start] - bounds[origin] : bounds[stop] - bounds[origin]]
+        for dim, cuts in columns.items():
+            for parts, index in cuts:
+                sizes = split_sizes(x.shape[dim], parts)
+                x = x[(*[slice(None)] * dim, slice(sum(sizes[:index]), sum(sizes[: index + 1])))]
+        return x
+
+    return run
+
+
+def _call(move: Transition, position: int, group: Callable[[], Group]) -> _Move:
+    op, split, joined = move.before.op or "sum", move.split_dim or 0, move.concat_dim or 0
+    if move.operation == "all_reduce":
+        return lambda x, bounds: group().all_reduce(x, op)
+    sizes = _sizes(move, position)
+    if move.operation == "reduce_scatter":
+        return lambda x, bounds: group().reduce_scatter(x, split, op, sizes=sizes(x, bounds))
+    # A join takes whatever comes, so this is where ranks whose counts differ find out.
+    check = row_check(move.after, position, f"the result of the {move.operation}")
+
+    def run(x: Tensor, bounds: Sizes) -> Tensor:
+        if move.split_dim is None:
+            x = group().all_gather(x, joined)
+        else:
+            x = group().all_to_all(x, split, joined, sizes=sizes(x, bounds))
+        check(x, bounds)
+        return x
+
+    return run
+
+
+def _sizes(move: Transition, position: int) -> Callable[[Tensor, Sizes], Sequence[int]]:
+    """What each member of this rank's group gets of the dim that is split."""
+    dim, after = move.split_dim or 0, move.after
+    if dim == 0:
+        (line,) = (line for line in after.grid.lines(move.axes).tolist() if position in line)
+        spans = [after.boxes[member][0] for member in line]
+        return lambda x, bounds: [bounds[stop] - bounds[start] for start, stop in spans]
+    cuts = _new_cuts(move, dim, position)
+
+    def in_turn(x: Tensor, bounds: Sizes) -> Sequence[int]:
+        sizes = [x.shape[dim]]
+        for parts, _ in cuts:
+            sizes = [share for size in sizes for share in split_sizes(size, parts)]
+        return sizes
+
+    return in_turn
+
+
+def _new_cuts(move: Transition, dim: int, position: int) -> list[tuple[int, int]]:
+    """For each axis that comes to split `dim`: into how many parts, and which is this rank's."""
+    grid, axes = move.after.grid, move.after.cuts[dim].axes[len(move.before.cuts[dim].axes) :]
+    return [(grid.shape[axis], int(grid.indices((axis,))[position])) for axis in axes]

@@ -1,0 +1,182 @@
+"""`Schedule`: stages and the collectives between them, worked out once and run many times."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from collectives.calls.tracing import table
+from collectives.core.errors import (
+    ArgumentError,
+    CollectiveError,
+    MismatchError,
+    UnsupportedError,
+    add_context,
+)
+from collectives.core.request import Sizes, parse_list
+from collectives.core.rules import split_sizes
+from collectives.layers.compiler import Compiler, Instruction
+from collectives.layers.places import Place, outline, ranks_of, settled, share_bounds, stand_in
+from collectives.layers.running import bind, row_check, row_count
+from collectives.layers.stages import Junction, Stage, check_place
+
+
+@dataclass(frozen=True)
+class ScheduleStep:
+    """One step. `operation` is a collective, the local `slice`, or `run`.
+
+    `subject` is the stage or junction that runs, or what moves: `"value"` or `"residual"`. An
+    `all_reduce` whose subject is a junction is fused with it. `groups` has the ranks that call a
+    collective together.
+    """
+
+    operation: str
+    subject: str
+    groups: tuple[tuple[int, ...], ...] = ()
+
+    def __str__(self) -> str:
+        if self.operation == "run":
+            return self.subject
+        joint = " " if self.subject in ("value", "residual") else " + "
+        return f"{self.operation}{joint}{self.subject}"
+
+
+class Schedule:
+    """Compiles a sequence of `Stage`s and `Junction`s, with no communication.
+
+    The input lies at `takes`, which is by default where the first `Stage` takes it, and the result
+    at `gives`, which is by default where the input lies, with no reduction pending. If a residual
+    comes with the input, `residual` is where that lies.
+
+    >>> from collectives.layers import ParallelMapping, Schedule
+    >>> mapping = ParallelMapping(4, attention={"tp": 2, "cp": 1})
+    >>> stages = [mapping.stage("attention", np.tanh), mapping.stage("dense", np.exp)]
+    >>> [step.operation for step in Schedule(stages).steps]
+    ['run', 'reduce_scatter', 'all_gather', 'run', 'reduce_scatter', 'all_gather']
+    """
+
+    takes: Place
+    gives: Place
+    final_residual: Place | None
+    """Where the residual that a call returns lies. Pass it to the schedule that goes on."""
+    steps: tuple[ScheduleStep, ...]
+
+    def __init__(
+        self,
+        stages: Sequence[Stage | Junction],
+        *,
+        takes: Place | None = None,
+        gives: Place | None = None,
+        residual: Place | None = None,
+    ) -> None:
+        stages = _parse_stages(stages)
+        self.takes = _first_place(stages) if takes is None else check_place(takes, "takes")
+        self.gives = settled(self.takes) if gives is None else check_place(gives, "gives")
+        self._residual = None if residual is None else check_place(residual, "residual")
+        compiler = Compiler(self.takes, self._residual)
+        for index, stage in enumerate(stages):
+            compiler.add(stage, f"stage {index} ({stage.name!r})")
+        compiler.bring_to(self.gives, "the output")
+        self._instructions, self.final_residual = compiler.instructions, compiler.residual
+        self.steps = tuple(map(_step, self._instructions))
+
+        self._mesh, self._size = self.takes.mesh, self.takes.mesh.size
+        for position in self._mesh.positions:  # one, or none if the schedule is only for show
+            self._actions = [bind(instruction, position) for instruction in self._instructions]
+            self._check_input = row_check(stand_in(self.takes)._layout, position, "the input")
+            residual_layout = stand_in(residual or self.takes)._layout
+            self._check_residual = row_check(residual_layout, position, "the residual")
+
+    def __call__(
+        self, x: Any, *args: Any, counts: Sequence[int] | None = None, residual: Any = None
+    ) -> tuple[Any, Any]:
+        """Run on this rank's part of the input, and return its parts of the result and residual.
+
+        `args` go to every `Stage`. `counts`, the same on all ranks, has the number of rows in each
+        rank's share; a shorter list has a total for each equal run of ranks, which they split as
+        `numpy.array_split` would. Without it, one more all_gather finds the counts out.
+        """
+        if not self._mesh.positions:
+            raise ArgumentError(
+                f"this schedule can be printed but not run: this is no rank of {self._mesh}."
+                + ("" if self._mesh.group else " Make its meshes with group=.")
+            )
+        if (residual is None) != (self._residual is None):
+            raise ArgumentError(
+                "a residual is passed to just those schedules that were compiled with residual=, "
+                f"which says where it lies. This one was compiled with residual={self._residual}."
+            )
+        bounds = share_bounds(self._learn_counts(x) if counts is None else counts, self._size)
+        self._check_input(x, bounds)
+        if residual is not None:
+            self._check_residual(residual, bounds)
+        for index, action in enumerate(self._actions):
+            try:
+                x, residual = action(x, residual, bounds, args)
+            except CollectiveError as error:
+                add_context(error, f"step {index} ({self.steps[index]})")
+                raise
+        return x, residual
+
+    def _learn_counts(self, x: Any) -> Sizes:
+        group = self._mesh.subgroup()
+        assert group
+        held = group.all_gather(np.array([row_count(x, "the input")])).tolist()
+        spans = [box[0] for box in stand_in(self.takes)._layout.boxes]
+        holders = sorted(zip(spans, range(self._size)))
+        for (span, first), (next_span, second) in pairwise(holders):
+            if span == next_span and held[first] != held[second]:
+                raise MismatchError(
+                    f"the input has {held[first]} rows at position {first} and {held[second]} at "
+                    f"position {second}, but {self.takes} gives them the same rows."
+                )
+        blocks = {span: held[position] for span, position in holders}
+        return tuple(n for (a, b), rows in blocks.items() for n in split_sizes(rows, b - a))
+
+    def __str__(self) -> str:
+        residual = outline(stand_in(self._residual)._layout) if self._residual else ""
+        rows = [("", "step", "groups", "value", "residual")]
+        rows.append(("", "input", "", outline(stand_in(self.takes)._layout), residual))
+        for index, (step, instruction) in enumerate(zip(self.steps, self._instructions)):
+            residual = outline(instruction.residual) if instruction.residual else ""
+            groups = _groups_text(step.groups)
+            rows.append((str(index), str(step), groups, outline(instruction.value), residual))
+        return table(rows, right_aligned=(0,))
+
+    def __repr__(self) -> str:
+        return f"<Schedule of {len(self.steps)} steps on {self._size} ranks>"
+
+
+def _parse_stages(given: Any) -> list[Stage | Junction]:
+    stages = parse_list(given, "stages")
+    for index, stage in enumerate(stages):
+        if not isinstance(stage, Stage | Junction):
+            raise UnsupportedError(f"stage {index} is {stage!r}. Wrap it in a Stage or a Junction.")
+    return stages
+
+
+def _first_place(stages: Sequence[Stage | Junction]) -> Place:
+    for stage in stages:
+        if isinstance(stage, Stage):
+            return stage.takes
+    raise ArgumentError("there is no Stage to say where the input lies. Pass takes=.")
+
+
+def _step(instruction: Instruction) -> ScheduleStep:
+    _, _, work, move, mesh, moves_residual = instruction
+    subject = work.name if work else "residual" if moves_residual else "value"
+    if move is None or mesh is None:
+        return ScheduleStep("run", subject)
+    ranks, lines = ranks_of(mesh), [] if move.operation == "slice" else mesh.lines(*move.axes)
+    groups = tuple(tuple(ranks[position] for position in line) for line in lines)
+    return ScheduleStep(move.operation, subject, groups)
+
+
+def _groups_text(groups: Sequence[Sequence[int]]) -> str:
+    def text(group: Sequence[int]) -> str:
+        shown = [*group[:2], "..", group[-1]] if len(group) > 4 else group
+        return f"({' '.join(map(str, shown))})"
+
+    return " ".join([*map(text, groups[:2]), *(["..."] if len(groups) > 2 else [])])
