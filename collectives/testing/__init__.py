@@ -9,7 +9,19 @@ From pytest::
 From a shell: `collectives check mlx`.
 """
 
-from collectives.testing.kit import Check, Outcome, checks
-from collectives.testing.subject import ConformanceError
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = ["Check", "ConformanceError", "Outcome", "checks"]
+
+if TYPE_CHECKING:
+    from collectives.testing.kit import Check, Outcome, checks
+    from collectives.testing.subject import ConformanceError
+else:
+
+    def __getattr__(name: str) -> object:
+        """Every pytest run imports this package for its fixtures, so the kit loads on first use."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = "subject" if name == "ConformanceError" else "kit"
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -183,9 +183,12 @@ def results_last(subject: Subject) -> None:
 def mismatches(subject: Subject) -> None:
     if subject.count < 2:
         raise SkipTest("one member cannot disagree")
+    arrays = subject.operands((2, 3))
+    if not subject.compare("all_reduce", arrays):  # a refusal says nothing if it refuses all
+        return
     for odd in np.ones((3, 2), np.float32), np.ones((2, 3), subject.dtype("int32")):
         try:
-            subject.call("all_reduce", subject.tensors([*subject.operands((2, 3))[1:], odd]))
+            subject.call("all_reduce", subject.tensors([*arrays[1:], odd]))
         except MismatchError:
             continue
         raise ConformanceError(
