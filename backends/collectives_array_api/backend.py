@@ -47,7 +47,7 @@ class ArrayApiBackend(Backend):
     def from_host(self, array: NDArray[Any], device: Device) -> Any:
         library, place = self._libraries[device.kind], self._places[device.kind][device.index or 0]
         tensor = library.from_dlpack(array)
-        return tensor if getattr(tensor, "device", None) == place else tensor.to_device(place)
+        return tensor if place is None or tensor.device == place else tensor.to_device(place)
 
     def devices(self) -> list[Device]:
         return []  # the libraries cannot be listed; `parse_device` finds one by its name
@@ -89,7 +89,8 @@ class ArrayApiBackend(Backend):
     def _device(self, library: Any, place: Any) -> Device:
         name = getattr(library, "__name__", type(library).__name__).lower()
         if name not in self._places:
-            info = getattr(library, "__array_namespace_info__", None)
+            # Some libraries' arrays have no `device`, and then None is the only place.
+            info = place is not None and getattr(library, "__array_namespace_info__", None)
             self._libraries[name] = library
             self._places.setdefault(name, list(info().devices()) if info else [])
         places = self._places[name]
