@@ -22,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (CollectiveError, OSError) as error:
         print(f"collectives {options.command}: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
     return status
 
 

@@ -154,11 +154,15 @@ def _contenders(
 
 def _judge(case: Case, arrays: Sequence[Array]) -> Callable[[Sequence[Tensor]], int]:
     """A function that counts the wrong elements in a call's results."""
-    expected = getattr(oracle, case.operation)(*case.arguments(arrays), **case.options)
-    expected = [expected] if OPERATIONS[case.operation].rooted else expected
-    bound = None
-    if case.options:
-        bound = samples.rounding_bound([array[:_PERIOD] for array in arrays], case.op)
+    row, bound = OPERATIONS[case.operation], None
+    if row.combine == "fold":  # the oracle is slow, and one period has all the values
+        periods = [array[:_PERIOD] for array in arrays]
+        total = np.resize(oracle.fold(periods, case.op), arrays[0].size)
+        expected = (oracle.scatter if row.splits else oracle.broadcast)(total, case.devices)
+        bound = samples.rounding_bound(periods, case.op)
+    else:
+        moved = getattr(oracle, case.operation)(*case.arguments(arrays))
+        expected = [moved] if row.rooted else moved
 
     def wrong_in(got: Array, want: Array) -> int:
         if (got.shape, got.dtype) != (want.shape, want.dtype):

@@ -97,15 +97,18 @@ def test_a_dtype_that_one_list_refuses_does_not_end_the_run(rows_of, untimed):
     assert "jax_enable_x64" in out
 
 
+@pytest.mark.parametrize("operation", ["all_gather", "all_reduce"])
 @pytest.mark.parametrize("when", [1, 3], ids=["first call", "last call"])
-def test_a_wrong_result_fails_the_run(rows_of, untimed, when):
+def test_a_wrong_result_fails_the_run(rows_of, untimed, when, operation):
     def run(self, leaf, tensors):
         results = Stacker.run(self, leaf, tensors)
         results[1][-1] += self.runs == when
         return results
 
     with offered(variant(Stacker, run=run)):
-        rows, out = rows_of("--devices numpy,numpy --operations all_gather --sizes 1M", status=1)
+        rows, out = rows_of(
+            f"--devices numpy,numpy --operations {operation} --op max --sizes 1M", 1
+        )
     assert [(row["engine"], row["wrong"]) for row in rows] == [("stacker", 1), ("host", 0)]
     assert "FAILED: 1 of 2 rows" in out
 

@@ -41,7 +41,7 @@ def test_an_engine_runs_alone(cli, line):
 
 
 def test_an_engine_that_declines_everything_has_not_passed(cli):
-    status, out, _ = cli("check torch:cpu --engine nccl -k all_reduce")
+    status, out, _ = cli("check torch:cpu --engine nccl")
     assert status == 1
     assert "Nothing was verified" in out
 
