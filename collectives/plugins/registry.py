@@ -17,11 +17,7 @@ from collectives.plugins.parts import Hooks, Parts
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-_RESERVED = {
-    "backends": {"python"},
-    "engines": {"host", "device"},
-    "transports": {"shm", "threads"},
-}
+_RESERVED = {"backends": {"python"}, "engines": {"host", "device"}}
 
 
 @dataclass(eq=False)
@@ -189,7 +185,7 @@ class Registry:
 
 def _check_names(plugin: Plugin, parts: Parts, others: Mapping[Plugin, Parts]) -> None:
     for field in Parts._fields:
-        taken = dict.fromkeys(_RESERVED[field], "collectives")
+        taken = dict.fromkeys(_RESERVED.get(field, ()), "collectives")
         for other, its_parts in others.items():
             taken |= {part.name: other.name for part in getattr(its_parts, field)}
         for part in getattr(parts, field):
