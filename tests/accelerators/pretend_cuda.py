@@ -9,6 +9,7 @@ Kernels and uploads run at once. The zeros that autograd makes for unused result
 
 import contextlib
 import functools
+import threading
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from collectives_torch import host
 
 CPU = torch.device("cpu")
+_landing = threading.Lock()
 _real_device, _real_to = torch.Tensor.device.__get__, torch.Tensor.to
 
 
@@ -58,9 +60,10 @@ class Event:
         self._queue, self._before = queue, len(queue)
 
     def synchronize(self):
-        for position in range(self._before):
-            land, self._queue[position] = self._queue[position], lambda: None
-            land()
+        with _landing:  # a second waiter must not return while the first is still copying
+            for position in range(self._before):
+                land, self._queue[position] = self._queue[position], lambda: None
+                land()
 
 
 class _Move(torch.autograd.Function):

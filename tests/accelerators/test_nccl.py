@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import collectives
 from collectives import Dispatcher, as_dtype, dispatch, to_device
-from tests.plugins.kit import assert_conforms
+from tests.plugins.kit import OPERATIONS_ONLY, assert_conforms
 
 nccl_only = Dispatcher(["nccl"])
 DECLINED = (
@@ -36,7 +36,7 @@ def test_nccl_alone_conforms(gpus):
 
 
 def test_the_router_conforms_on_distinct_gpus(gpus):
-    assert_conforms(gpus, dispatch, only=("members/", "repeated/"))
+    assert_conforms(gpus, dispatch, only=(*OPERATIONS_ONLY, "members/nan_wins", "repeated/"))
 
 
 def test_nccl_conforms_with_one_member(gpu):

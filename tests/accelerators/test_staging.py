@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from collectives import dispatch, emulated, to_device
-from tests.plugins.kit import assert_conforms
+from tests.plugins.kit import OPERATIONS_ONLY, assert_conforms
 from tests.support.accelerator import Accelerator
 
 GPUS = [f"torch:cuda:{index}" for index in range(4)]
@@ -22,7 +22,7 @@ def test_cuda_with_jax_and_numpy_conforms(gpu):
 
 
 def test_cuda_with_the_cpu_conforms(gpu):
-    assert_conforms([gpu, "torch:cpu", gpu], dispatch, only="members/")
+    assert_conforms([gpu, "torch:cpu", gpu], dispatch, only=OPERATIONS_ONLY)
 
 
 def test_two_levels_over_nccl_conform(gpus):

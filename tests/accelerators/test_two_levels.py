@@ -53,6 +53,8 @@ def values(tensor):
         ("reduce", {"root": 6}, 2, 1),
         ("reduce_scatter", {}, 2, 8),
         ("all_gather", {}, 8, 2),
+        ("all_to_all", {}, 8, 8),
+        ("shift", {}, 8, 8),
     ],
 )
 def test_transfers(sims, operation, options, downloads, uploads):

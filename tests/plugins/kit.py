@@ -1,11 +1,18 @@
 """Runs the conformance kit, for tests that care about its verdict as a whole."""
 
+from collectives.core.operations import OPERATIONS
 from collectives.testing import checks
 
 
 def outcomes(devices, ops=None, only=""):
     """`only` is a prefix of the checks' names, or several."""
     return {c.name: c.outcome() for c in checks(devices, ops) if c.name.startswith(only)}
+
+
+# For members whose dtypes another test covers.
+OPERATIONS_ONLY = tuple(
+    f"members/{name}" for name in (*OPERATIONS, "ownership", "trees", "outputs", "weights")
+)
 
 
 def having(status, found):

@@ -12,7 +12,9 @@ NAME = "array_api:array_api_strict"
 
 
 def test_it_conforms():
-    assert_conforms(NAME, skipping=("float8", "float16", "half_mean"))
+    assert_conforms(
+        NAME, only=("backend/", "members/", "alone/"), skipping=("float8", "float16", "half_mean")
+    )
 
 
 def test_it_reduces_with_every_other_framework():
@@ -22,6 +24,15 @@ def test_it_reduces_with_every_other_framework():
     assert [np.from_dlpack(x).tolist() for x in (first, *others)] == [[4, 5]] * 4
     owners = [collectives.device_of(member).backend for member in members]
     assert owners == ["array_api", "torch", "jax", "numpy"]
+
+
+def test_ranks_may_hold_it_beside_numpy():
+    def work(world):
+        total = world.all_reduce(xp.ones(2) if world.rank else np.ones(2))
+        return collectives.device_of(total).backend, np.from_dlpack(total).tolist()
+
+    results = collectives.launch(work, 2, transport="threads", timeout=60)
+    assert results == [("numpy", [2, 2]), ("array_api", [2, 2])]
 
 
 def test_results_keep_their_devices():

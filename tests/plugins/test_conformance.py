@@ -10,14 +10,14 @@ from collectives import ArgumentError, Dispatcher, UnsupportedError, dispatch, e
 from collectives.core.operations import OPERATIONS
 from collectives.testing import ConformanceError, checks
 from tests.plugins.boxes import Box, BoxBackend, Offer, Stacker, variant
-from tests.plugins.kit import assert_conforms, having, outcomes
+from tests.plugins.kit import OPERATIONS_ONLY, assert_conforms, having, outcomes
 from tests.support.accelerator import Accelerator, ChipLocal
 
 JAX_LACKS = ("int64", "float64", "complex128", "outputs")
 
 
 def test_numpy_conforms():
-    assert_conforms("numpy", skipping=["alone/mismatches"])
+    assert_conforms("numpy")
 
 
 def test_torch_conforms():
@@ -109,7 +109,7 @@ def test_a_backend_whose_copy_aliases_its_input_is_caught():
     sim = Accelerator()
     sim.local = Aliasing(sim)
     with sim:
-        failed = having("failed", outcomes("sim", only=("members/", "alone/")))
+        failed = having("failed", outcomes("sim", only=("members/ownership", "alone/ownership")))
     assert "shares memory with" in failed["members/ownership"]
     assert "result 0 shares memory with input 0" in failed["alone/ownership"]
 
@@ -152,13 +152,13 @@ for name in OPERATIONS:
 
 
 def test_any_collective_ops_can_be_checked():
-    assert having("failed", outcomes("numpy", Forwarding())) == {}
+    assert_conforms("numpy", Forwarding(), OPERATIONS_ONLY)
 
     def backwards(tensors, offset=1, **options):
         return emulated.shift(tensors, -offset, **options)
 
     broken = variant(Forwarding, shift=staticmethod(backwards))
-    assert "members/shift" in having("failed", outcomes("numpy", broken))
+    assert "members/shift" in having("failed", outcomes("numpy", broken, OPERATIONS_ONLY))
     with pytest.raises(ArgumentError, match="ops must be a CollectiveOps"):
         checks("numpy", np)
 

@@ -1,9 +1,7 @@
 """The example package, as `make test` installs it: found through its entry point alone."""
 
-import inspect
 from pathlib import Path
 
-import collectives_mlx.backend
 import jax.numpy as jnp
 import mlx.core as mx
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 import collectives
 from collectives import UnsupportedError, dispatch
 from tests.plugins.kit import assert_conforms
+from tests.support.scripts import run_python
 
 
 def test_it_conforms():
@@ -32,6 +31,26 @@ def test_it_reduces_with_torch_and_jax(dtype):
     assert str(collectives.device_of(results[0])) == "mlx"
 
 
+def test_without_the_plugin_its_arrays_take_the_array_api_fallback():
+    source = """
+        import collectives, mlx.core as mx, numpy as np
+        collectives.unregister("mlx")
+        total, _ = collectives.dispatch.all_reduce([mx.ones(2), np.ones(2, "f4")])
+        print(collectives.device_of(total).backend, type(total) is mx.array, total.tolist())
+    """
+    assert run_python(source).stdout == "array_api True [2.0, 2.0]\n"
+
+
+def test_ranks_may_hold_it_beside_torch():
+    def work(world):
+        mine = mx.ones(2, mx.bfloat16) if world.rank else torch.ones(2, dtype=torch.bfloat16)
+        total = world.all_reduce(mine)
+        return type(total), total.tolist()
+
+    results = collectives.launch(work, 2, transport="threads", timeout=60)
+    assert results == [(torch.Tensor, [2, 2]), (mx.array, [2, 2])]
+
+
 def test_every_bfloat16_survives():
     bits = np.arange(1 << 16, dtype=np.uint16)
     on_mlx = collectives.to_device(bits.view(collectives.as_dtype("bf16")), "mlx")
@@ -45,8 +64,9 @@ def test_a_transformation_is_refused_and_not_cut(transform):
         transform(lambda x: dispatch.all_reduce([x, x])[0].sum())(mx.ones(2))
 
 
-@pytest.mark.parametrize("module", [collectives_mlx, collectives_mlx.backend])
+@pytest.mark.parametrize("module", ["__init__.py", "backend.py"])
 def test_the_guide_shows_the_packages_own_code(module):
-    guide = Path(__file__).parents[2] / "docs" / "plugins.md"
-    _, code = inspect.getsource(module).split("\n\n", 1)  # the docstring is left out
-    assert code in guide.read_text()
+    root = Path(__file__).parents[2]
+    source = (root / "examples/collectives-mlx/src/collectives_mlx" / module).read_text()
+    _docstring, code = source.split("\n\n", 1)
+    assert code in (root / "docs/plugins.md").read_text()

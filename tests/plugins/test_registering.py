@@ -111,12 +111,13 @@ class Unfinished(Backend):
 
 
 def transport(name):
-    offer = hookimpl(lambda self: [variant(collectives.Transport, name=name)])
+    part = variant(collectives.Transport, name=name, wrap=lambda self, handle, timeout: None)
+    offer = hookimpl(lambda self: [part])
     return hooked(collectives_transports=offer, collectives_framework=hookimpl(lambda self: "none"))
 
 
 MALFORMED = {
-    "already has 'shm' among its transports": lambda: transport("shm"),
+    "'shm', which is built in": lambda: transport("shm"),
     "it has no hook": lambda: object(),
     "Register an instance": lambda: Offer,
     "collectives_backend'": lambda: hooked(collectives_backend=hookimpl(lambda self: [])),

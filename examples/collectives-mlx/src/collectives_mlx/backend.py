@@ -14,7 +14,7 @@ class MlxBackend(Backend):
 
     def describe(self, tensor: mx.array) -> TensorSpec:
         try:  # under mx.grad the values can be read, and the gradient would silently be zero
-            mx.async_eval(mx.stop_gradient(tensor))
+            mx.async_eval(mx.stop_gradient(tensor, stream=mx.cpu))
         except ValueError as error:
             raise UnsupportedError("it is under mx.grad, vmap or compile. Call outside.") from error
         return TensorSpec(tuple(tensor.shape), as_dtype(tensor.dtype), Device("mlx"))
