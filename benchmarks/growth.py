@@ -89,9 +89,9 @@ if __name__ == "__main__":
     print_table(
         "Peak memory, at 64 MiB a member.", ("Call", "Results", "Beyond the results"), calls
     )
-    pool.limit = 64 * MIB
+    pool.release()
     print_table(
-        "Ever-changing shapes, with the pool capped at 64 MiB.",
+        "Ever-changing shapes.",
         ("Calls", "Resident", "Idle in the pool"),
         over_many_shapes(),
     )

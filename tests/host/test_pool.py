@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from collectives import CollectiveError, pool, to_device
+from collectives import CollectiveError, empty, pool, to_device
 from collectives.calls.cache import BoundedCache
 
 MIB = 1 << 20
@@ -117,6 +117,17 @@ def test_the_limit_and_release():
     assert pool.size == 0
     with pytest.raises(CollectiveError, match="negative"):
         pool.limit = -1
+
+
+def test_it_grows_for_sizes_that_recur_and_not_for_others():
+    for extra in range(100):
+        empty(4 * MIB + extra, "uint8", "numpy")
+    assert pool.size <= 32 * MIB
+    pool.release()
+    for _ in range(3):
+        for extra in range(5):
+            empty(20 * MIB + extra, "uint8", "numpy")
+    assert pool.size >= 100 * MIB
 
 
 def test_the_plan_cache_is_bounded_by_count_and_by_weight():

@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +18,8 @@ from collectives.core.specs import TensorSpec
 
 _ALIGNMENT = 64  # what JAX needs to take an array without a copy
 _LOOKS = 16  # at blocks that are in use, before a new one is made
+_LEAST_ALLOWANCE = 32 << 20
+_SIZES_REMEMBERED = 256
 
 
 class Block(Protocol):
@@ -36,7 +39,8 @@ Key = tuple[Callable[[int], Block], int]
 class Pool:
     """The memory kept for results of `smallest` bytes and more. `collectives.pool` is the one.
 
-    It tracks at most `limit` bytes, idle or lent, and forgets the least recently lent first.
+    It tracks at most `limit` bytes, idle or lent, and forgets the least recently lent first. Within
+    that, it grows only for sizes that recur, so ever-changing shapes do not fill it.
     """
 
     smallest = 128 << 10
@@ -44,6 +48,8 @@ class Pool:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._tracked = 0
+        self._allowance = _LEAST_ALLOWANCE  # beyond this, a new block pushes idle ones out
+        self._pushed_out: deque[Key] = deque(maxlen=_SIZES_REMEMBERED)
         self._by_size: dict[Key, deque[Block]] = {}
         self._by_age: OrderedDict[Block, Key] = OrderedDict()
         self._lock = fork_safe_lock()
@@ -74,6 +80,7 @@ class Pool:
         """Free all idle memory. Results in use stay valid, and are freed like any other tensor."""
         with self._lock:
             self._shrink_to(0)
+            self._allowance = _LEAST_ALLOWANCE
 
     def lend(self, make: Callable[[int], Block], spec: TensorSpec) -> Any:
         """For backends: `block.lend(spec)` of an idle block, or of a new `make(spec.nbytes)`."""
@@ -88,20 +95,37 @@ class Pool:
                     return block.lend(spec)
             if nbytes > self._limit:
                 return make(nbytes).lend(spec)
-            self._shrink_to(self._limit - nbytes)
+            self._make_room(key)
             block = make(nbytes)
             self._by_size.setdefault(key, deque()).append(block)
             self._by_age[block] = key
             self._tracked += nbytes
             return block.lend(spec)
 
+    def _make_room(self, key: Key) -> None:
+        nbytes = key[1]
+        change = nbytes if key in self._pushed_out else -nbytes // 8
+        self._allowance = min(self._limit, max(_LEAST_ALLOWANCE, self._allowance + change))
+        for block in list(islice(self._by_age, _LOOKS)):
+            if self._tracked + nbytes <= self._allowance:
+                break
+            if block.idle():
+                self._pushed_out.append(self._forget(block))
+            else:
+                self._by_age.move_to_end(block)
+        self._shrink_to(self._limit - nbytes)
+
     def _shrink_to(self, nbytes: int) -> None:
         while self._tracked > nbytes:
-            block, key = self._by_age.popitem(last=False)
-            self._by_size[key].remove(block)
-            if not self._by_size[key]:
-                del self._by_size[key]
-            self._tracked -= key[1]
+            self._forget(next(iter(self._by_age)))
+
+    def _forget(self, block: Block) -> Key:
+        key = self._by_age.pop(block)
+        self._by_size[key].remove(block)
+        if not self._by_size[key]:
+            del self._by_size[key]
+        self._tracked -= key[1]
+        return key
 
     def __repr__(self) -> str:
         return f"<Pool of {self.size:,} idle bytes, limit {self.limit:,}>"

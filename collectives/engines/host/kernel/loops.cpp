@@ -77,11 +77,13 @@ void fold(const Runs& given, const Scaling& given_scaling) {
       return runs.sources[source].at + done;
     };
     Words result[kStep / kRegister];
-    fold_step<Format, op, weighted>(at, runs.source_count, scaling, reinterpret_cast<char*>(result));
+    fold_step<Format, op, weighted>(at, runs.source_count, scaling,
+                                    reinterpret_cast<char*>(result));
     for (size_t target = 0; target < runs.target_count; ++target) {
       const Run run = runs.targets[target];
       prefetch<kStep>(run, done);
-      for (size_t k = 0; k < kStep / kRegister; ++k) write(run.at + done + k * kRegister, result[k]);
+      for (size_t k = 0; k < kStep / kRegister; ++k)
+        write(run.at + done + k * kRegister, result[k]);
     }
   }
   // The tail takes the same instructions, through a padded copy.
@@ -112,10 +114,14 @@ void integer_mean(const Runs& runs, const Scaling&) {
 template <class Format>
 Fold bitwise_fold(Op op) {
   switch (op) {
-    case Op::bit_and: return fold<Format, Op::bit_and>;
-    case Op::bit_or: return fold<Format, Op::bit_or>;
-    case Op::bit_xor: return fold<Format, Op::bit_xor>;
-    default: return nullptr;
+    case Op::bit_and:
+      return fold<Format, Op::bit_and>;
+    case Op::bit_or:
+      return fold<Format, Op::bit_or>;
+    case Op::bit_xor:
+      return fold<Format, Op::bit_xor>;
+    default:
+      return nullptr;
   }
 }
 
@@ -123,43 +129,68 @@ template <class T>
 Fold integer_fold(Op op) {
   using Wrapping = Plain<std::make_unsigned_t<T>>;
   switch (op) {
-    case Op::sum: return fold<Wrapping, Op::sum>;
-    case Op::prod: return fold<Wrapping, Op::prod>;
-    case Op::mean: return integer_mean<T>;
-    case Op::min: return fold<Plain<T>, Op::min>;
-    case Op::max: return fold<Plain<T>, Op::max>;
-    default: return bitwise_fold<Plain<std::uint8_t>>(op);
+    case Op::sum:
+      return fold<Wrapping, Op::sum>;
+    case Op::prod:
+      return fold<Wrapping, Op::prod>;
+    case Op::mean:
+      return integer_mean<T>;
+    case Op::min:
+      return fold<Plain<T>, Op::min>;
+    case Op::max:
+      return fold<Plain<T>, Op::max>;
+    default:
+      return bitwise_fold<Plain<std::uint8_t>>(op);
   }
 }
 
 template <class Format>
 Fold float_fold(Op op, bool weighted) {
   switch (op) {
-    case Op::sum: return fold<Format, Op::sum>;
-    case Op::prod: return fold<Format, Op::prod>;
-    case Op::mean: return weighted ? fold<Format, Op::mean, true> : fold<Format, Op::mean>;
-    case Op::min: return fold<Format, Op::min>;
-    case Op::max: return fold<Format, Op::max>;
-    default: return nullptr;
+    case Op::sum:
+      return fold<Format, Op::sum>;
+    case Op::prod:
+      return fold<Format, Op::prod>;
+    case Op::mean:
+      return weighted ? fold<Format, Op::mean, true> : fold<Format, Op::mean>;
+    case Op::min:
+      return fold<Format, Op::min>;
+    case Op::max:
+      return fold<Format, Op::max>;
+    default:
+      return nullptr;
   }
 }
 
 Fold select_fold(Element element, Op op, bool weighted) {
   if (weighted && (op != Op::mean || element < Element::f16)) return nullptr;
   switch (element) {
-    case Element::boolean: return bitwise_fold<Boolean>(op);
-    case Element::i8: return integer_fold<std::int8_t>(op);
-    case Element::i16: return integer_fold<std::int16_t>(op);
-    case Element::i32: return integer_fold<std::int32_t>(op);
-    case Element::i64: return integer_fold<std::int64_t>(op);
-    case Element::u8: return integer_fold<std::uint8_t>(op);
-    case Element::u16: return integer_fold<std::uint16_t>(op);
-    case Element::u32: return integer_fold<std::uint32_t>(op);
-    case Element::u64: return integer_fold<std::uint64_t>(op);
-    case Element::f16: return float_fold<Float16>(op, weighted);
-    case Element::bf16: return float_fold<BFloat16>(op, weighted);
-    case Element::f32: return float_fold<Float<float>>(op, weighted);
-    case Element::f64: return float_fold<Float<double>>(op, weighted);
+    case Element::boolean:
+      return bitwise_fold<Boolean>(op);
+    case Element::i8:
+      return integer_fold<std::int8_t>(op);
+    case Element::i16:
+      return integer_fold<std::int16_t>(op);
+    case Element::i32:
+      return integer_fold<std::int32_t>(op);
+    case Element::i64:
+      return integer_fold<std::int64_t>(op);
+    case Element::u8:
+      return integer_fold<std::uint8_t>(op);
+    case Element::u16:
+      return integer_fold<std::uint16_t>(op);
+    case Element::u32:
+      return integer_fold<std::uint32_t>(op);
+    case Element::u64:
+      return integer_fold<std::uint64_t>(op);
+    case Element::f16:
+      return float_fold<Float16>(op, weighted);
+    case Element::bf16:
+      return float_fold<BFloat16>(op, weighted);
+    case Element::f32:
+      return float_fold<Float<float>>(op, weighted);
+    case Element::f64:
+      return float_fold<Float<double>>(op, weighted);
   }
   return nullptr;
 }
@@ -192,7 +223,7 @@ void fence() {}
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 extern const Loops VARIANT;
-const Loops VARIANT = {NAME_OF(VARIANT), select_fold, fold<Plain<std::uint8_t>, Op::bit_or>,
-                       stream, fence};
+const Loops VARIANT = {NAME_OF(VARIANT), select_fold, fold<Plain<std::uint8_t>, Op::bit_or>, stream,
+                       fence};
 
 }  // namespace collectives

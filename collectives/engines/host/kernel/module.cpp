@@ -22,8 +22,8 @@ namespace {
 
 using std::size_t;
 using Extents = std::vector<size_t>;
-using Box = std::vector<std::pair<size_t, size_t>>;  // start and stop in each dim
-using Piece = std::pair<size_t, Box>;                // of which array
+using Box = std::vector<std::pair<size_t, size_t>>;               // start and stop in each dim
+using Piece = std::pair<size_t, Box>;                             // of which array
 using Route = std::pair<std::vector<Piece>, std::vector<Piece>>;  // sources and targets
 
 // Traffic, in bytes read and written, that pays for one more thread and for releasing the GIL.
@@ -125,8 +125,8 @@ class Binder {
       const size_t count = origins_.size();
       for (const auto& [array, box] : to) locate(targets[array], box);
       Scaling scaling{counted_.data(), weighted ? divisor_ : static_cast<double>(count)};
-      batch.add({exchange.itemsize_, count, to.size(), fold, scaling}, exchange.extents_[k], origins_,
-                strides_);
+      batch.add({exchange.itemsize_, count, to.size(), fold, scaling}, exchange.extents_[k],
+                origins_, strides_);
     }
     batch.end_group();
   }

@@ -2,17 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
 
+#include "arithmetic.h"
 #include "threads.h"
 #include "variants.h"
-
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
 
 namespace collectives {
 namespace {
@@ -29,26 +25,6 @@ constexpr size_t kTask = 128 << 10, kInterleavedTask = 16 << 10;
 // How far ahead to prefetch: from 1 to 2 KiB measured alike, and a quarter faster than none.
 constexpr size_t kAhead = 1536;
 
-// torch.set_flush_denormal and XLA's threads flush subnormals, which would change the bits.
-class StandardArithmetic {
-#if defined(__x86_64__)
-  unsigned saved_ = _mm_getcsr();
-
- public:
-  StandardArithmetic() { _mm_setcsr(_MM_MASK_MASK | (saved_ & _MM_EXCEPT_MASK)); }
-  ~StandardArithmetic() { _mm_setcsr(saved_); }
-#else
-  std::fenv_t saved_;
-
- public:
-  StandardArithmetic() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~StandardArithmetic() { std::fesetenv(&saved_); }
-#endif
-};
-
 template <size_t kSize>
 void copy_each(char* to, ptrdiff_t to_step, const char* from, ptrdiff_t from_step, size_t count) {
   for (ptrdiff_t i = 0; i < static_cast<ptrdiff_t>(count); ++i)
@@ -62,11 +38,16 @@ void copy_strided(char* to, ptrdiff_t to_step, const char* from, ptrdiff_t from_
     return;
   }
   switch (itemsize) {
-    case 1: return copy_each<1>(to, to_step, from, from_step, count);
-    case 2: return copy_each<2>(to, to_step, from, from_step, count);
-    case 4: return copy_each<4>(to, to_step, from, from_step, count);
-    case 8: return copy_each<8>(to, to_step, from, from_step, count);
-    default: return copy_each<16>(to, to_step, from, from_step, count);
+    case 1:
+      return copy_each<1>(to, to_step, from, from_step, count);
+    case 2:
+      return copy_each<2>(to, to_step, from, from_step, count);
+    case 4:
+      return copy_each<4>(to, to_step, from, from_step, count);
+    case 8:
+      return copy_each<8>(to, to_step, from, from_step, count);
+    default:
+      return copy_each<16>(to, to_step, from, from_step, count);
   }
 }
 
@@ -143,7 +124,8 @@ class Batch::Worker {
       transfer_ = &batch_.transfers_[i];
       // Whole vectors in each part, so that only the last has a tail.
       const size_t elements = transfer_->elements;
-      const size_t each = ((elements + task.parts - 1) / task.parts + kLongRow - 1) / kLongRow * kLongRow;
+      const size_t each =
+          ((elements + task.parts - 1) / task.parts + kLongRow - 1) / kLongRow * kLongRow;
       run_part(task.part * each, std::min(elements, (task.part + 1) * each));
     }
   }
@@ -195,7 +177,8 @@ class Batch::Worker {
     return true;
   }
 
-  // Calls visit(address, elements visited before, length) for each row in the next `count` elements.
+  // Calls visit(address, elements visited before, length) for each row in the next `count`
+  // elements.
   template <class Visit>
   void each_row(size_t operand, size_t count, Visit visit) const {
     size_t index[kMaxDims];
@@ -216,7 +199,8 @@ class Batch::Worker {
   }
 
   Run in_place(size_t operand) const {
-    return {address(operand), rows_ahead_ ? rows_ahead_ * stride(operand, last_ - 1) : ptrdiff_t{kAhead}};
+    return {address(operand),
+            rows_ahead_ ? rows_ahead_ * stride(operand, last_ - 1) : ptrdiff_t{kAhead}};
   }
 
   Run gather(size_t source, size_t count) {
@@ -242,13 +226,15 @@ class Batch::Worker {
     const size_t sources = transfer_->sources;
     auto direct = [&](size_t target) { return !streaming_ && dense(target, count); };
     size_t used = 0;
-    for (; used < sources; ++used) runs_[used] = dense(used, count) ? in_place(used) : gather(used, count);
+    for (; used < sources; ++used)
+      runs_[used] = dense(used, count) ? in_place(used) : gather(used, count);
     for (size_t target = sources; target < operands_; ++target)
       if (direct(target)) runs_[used++] = in_place(target);
     const bool through_block = used < operands_;
     if (through_block) runs_[used++] = {block_, 0};
 
-    const Runs runs{&runs_[0], sources, &runs_[sources], used - sources, count * transfer_->itemsize};
+    const Runs runs{&runs_[0], sources, &runs_[sources], used - sources,
+                    count * transfer_->itemsize};
     (transfer_->fold ? transfer_->fold : loops_.copy)(runs, transfer_->scaling);
     for (size_t target = sources; through_block && target < operands_; ++target)
       if (!direct(target)) write_block(target, count);
