@@ -6,6 +6,7 @@
 """
 
 import fcntl
+import itertools
 import os
 import shutil
 import socket
@@ -43,24 +44,27 @@ def run_race(world, contenders, seconds, rounds):
 
 
 def all_reduce_rows(world, dist, comm):
+    """gloo works in place only. MPICH and we also take an `out` of its own."""
     import torch
+    from mpi4py import MPI
 
-    for nbytes in (SIZES[0], 64 << 10, *SIZES[1:]):
-        x = member(world, nbytes, torch.float32)
-        ours, theirs, by_mpi = torch.empty_like(x), x.clone(), torch.empty_like(x).numpy()
-        array = x.numpy().copy()
+    for in_place, nbytes in itertools.product((True, False), SIZES):
+        x, theirs, array, by_mpi = (member(world, nbytes, torch.float32) for _ in range(4))
+        array, by_mpi = array.numpy(), by_mpi.numpy()
+        out, array_out = (x, array) if in_place else (x.clone(), torch.empty_like(x).numpy())
         contenders = {
-            "torch": partial(world.all_reduce, x, out=ours),
-            "numpy": partial(world.all_reduce, array, out=array.copy()),
+            "torch": partial(world.all_reduce, x, out=out),
+            "numpy": partial(world.all_reduce, array, out=array_out),
             "gloo": partial(dist.all_reduce, theirs),
-            "mpich": partial(comm.Allreduce, array, by_mpi),
+            "mpich": partial(comm.Allreduce, MPI.IN_PLACE if in_place else array, by_mpi),
         }
-        results = {name: run() for name, run in contenders.items()}
-        for other in (theirs.numpy(), by_mpi, results["numpy"]):
-            assert (ours.numpy() == other).all()
-        times = run_race(world, contenders, 0.6, 9)
+        for run in contenders.values():
+            run()
+        assert all((out.numpy() == other).all() for other in (array_out, theirs.numpy(), by_mpi))
+        times = run_race(world, contenders, 0.5, 9)
         ratios = (times[peer].median / times["torch"].median for peer in ("gloo", "mpich"))
-        yield size(nbytes), *map(timed, times.values()), *(f"{ratio:.3g}×" for ratio in ratios)
+        case = f"{size(nbytes)}, {'in place' if in_place else 'apart'}"
+        yield case, *map(timed, times.values()), *(f"{ratio:.3g}×" for ratio in ratios)
 
 
 def under_mpiexec(folder):

@@ -54,7 +54,8 @@ def agree(headers: Sequence[Header]) -> Agreement:
     if row.senders == "one":
         own = first.specs[0].device if first.specs else Device("numpy")
         request = request._replace(devices=tuple(header.landing or own for header in headers))
-    call = build_call(request, size, leaves, first.outline and _path_of(first.outline), "rank")
+    path_of = _path_of(first.outline) if first.outline else None
+    call = build_call(request, size, leaves, path_of, "rank")
     agreement = Agreement(request, call, senders, positions, first.outline, [])
     return agreement._replace(differentiable=_differentiable(agreement, headers))
 

@@ -89,7 +89,7 @@ def connect(
 
 @entry_point
 def wrap(handle: object, timeout: float | None = DEFAULT_TIMEOUT) -> Group:
-    """A world of the ranks of a torch `ProcessGroup` or an mpi4py communicator. All of them call it.
+    """A world of the ranks of a torch `ProcessGroup` or an mpi4py communicator. All call it.
 
     It has connections of its own, so its calls, its failures and its closing leave `handle` usable.
     """

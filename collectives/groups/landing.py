@@ -1,8 +1,6 @@
 """Where a rank's results go: their devices, the containers around them, and `out`."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from operator import mul
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from collectives.calls.outputs import Outputs, check_out
 from collectives.calls.results import Destination
 from collectives.core.call import Call, Leaf
+from collectives.core.dtypes import Array
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, add_context
 from collectives.core.numbers import NUMBER_DTYPES, PYTHON, Number
 from collectives.core.specs import Device, Tensor, TensorSpec
@@ -29,6 +28,7 @@ class Outlet(NamedTuple):
     """A checked `out`. `direct` has the entries that may be written as the data arrives."""
 
     direct: Sequence[Tensor | None]
+    view: Array | None = None  # of an `out` that is one dense tensor, and needs nothing below
     outputs: Outputs | None = None
     destination: Destination | None = None
 
@@ -47,7 +47,7 @@ class Landing:
         arriving: Sequence[TensorSpec],
         in_place: bool,
     ) -> None:
-        self._backends, self._outline, self._in_place = backends, outline, in_place
+        self._backends, self._outline, self.in_place = backends, outline, in_place
         self._sources = given.offer.specs if given.offer.gives else ()
         self.template, self.places = self._choose_template(given)
         forest = self._forest(given) if given.out is not None else None
@@ -64,9 +64,14 @@ class Landing:
             for backend, spec in owners
             if type(backend).check_result is not Backend.check_result
         ]
-        self._strides = None
-        if outline is None and given.out is not None and self.specs[0].device is not PYTHON:
-            self._prepare_plain_out(given.out)
+        self._owner = None
+        if outline is None and given.out is not None and type(given.out) not in NUMBER_DTYPES:
+            self._owner = backends[self.specs[0].device.backend]
+            try:
+                check_out(self._owner, given.out, self.specs[0])  # its spec is part of the offer
+            except CollectiveError as error:
+                add_context(error, "out")
+                raise
 
     def _choose_template(self, given: Given) -> tuple[str | None, list[int]]:
         """Which of x and out lends the result its containers, if either has the sender's keys."""
@@ -107,55 +112,37 @@ class Landing:
             return own if offer.gives or own is not PYTHON else offer.landing
         return offer.landing
 
-    def _prepare_plain_out(self, out: Tensor) -> None:
-        spec = self.specs[0]
-        self._backend = self._backends[spec.device.backend]
+    def dense_view(self, out: Tensor) -> Array | None:
+        """The memory of `out` in the usual case, which is quick to check: one dense host tensor."""
+        if self._owner is None:
+            return None
         try:
-            check_out(self._backend, out, spec)  # its spec is the same on every call
-        except CollectiveError as error:
-            add_context(error, "out")
-            raise
-        self._strides = _dense_strides(spec)
-        self._source_strides = self._sources and _dense_strides(self._sources[0])
+            for check, spec in self.checks:
+                check(spec)
+            self._owner.check_writable(out)
+        except CollectiveError:
+            return None
+        view = self._owner.writable_view(out)
+        return view if view is not None and view.flags.c_contiguous else None
 
-    def check(self, given: Given, copied: bool) -> Outlet | None:
-        """Refuse what cannot land. `copied`: x is read in full before anything is written."""
+    def check(self, given: Given) -> Outlet | None:
+        """Refuse what cannot land."""
         for check, spec in self.checks:
             check(spec)
         out = given.out
         if out is None or not self.specs:
             return None
-        if self._strides is not None and self._plainly_safe(given.x, out, copied):
-            return Outlet((out,))
-        sources = [(spec, _ELSEWHERE) for spec in self._sources] or [(_ELSEWHERE,)] * len(
-            self.specs
-        )
+        others = [float(index) for index in range(len(self.specs))]  # each an object of its own
+        sources: list[tuple[TensorSpec, ...]] = [(_ELSEWHERE,)] * len(others)
+        tensors = others
+        if self._sources:
+            sources = [(spec, _ELSEWHERE) for spec in self._sources]
+            tensors = [tensor for pair in zip(given.tensors, others) for tensor in pair]
         leaves = (Leaf(its, (spec,), spec.dtype) for its, spec in zip(sources, self.specs))
-        call = Call("reduce" if self._in_place else "gather", tuple(leaves), 2)
-        others = [float(index) for index in range(len(self.specs))]
-        tensors = (
-            [t for pair in zip(given.tensors, others) for t in pair] if self._sources else others
-        )
+        call = Call("reduce" if self.in_place else "gather", tuple(leaves), 2)
         destination = Destination(call, self._forest(given), out)
         outputs = Outputs(self._backends, call, tensors, destination.entries, destination.name_of)
-        return Outlet(outputs.direct, outputs, destination)
-
-    def _plainly_safe(self, x: Tensor, out: Tensor, copied: bool) -> bool:
-        """The usual case, which is quick to see: a dense tensor that is apart from x, or is x."""
-        try:
-            self._backend.check_writable(out)
-        except CollectiveError:
-            return False
-        written = self._backend.memory(out)
-        if written is None or written.strides != self._strides:
-            return False
-        if copied or not self._sources or out is x:
-            return copied or not self._sources or self._in_place
-        source = self._sources[0]
-        read = self._backends[source.device.backend].memory(x)
-        if read is None or read.strides != self._source_strides:
-            return False
-        return not -self.specs[0].nbytes < written.address - read.address < source.nbytes
+        return Outlet(outputs.direct, None, outputs, destination)
 
     def number(self, value: Number, place: int) -> Tensor:
         """A Python number as the result at `place`."""
@@ -174,8 +161,6 @@ class Landing:
             return results[0] if self._outline is None else self.build(given, results)
         if outlet.outputs and outlet.destination:
             return outlet.destination.returned(outlet.outputs.commit(results))
-        if results[0] is not given.out:
-            self._backend.write(given.out, results[0])
         return given.out
 
     def build(self, given: Given, leaves: list[Any]) -> Any:
@@ -187,7 +172,3 @@ class Landing:
         tree = self._tree(given)
         own = given.structure if self.template == "x" else None
         return unflatten(flatten(tree, "out")[1] if own is None else own, leaves, like=tree)
-
-
-def _dense_strides(spec: TensorSpec) -> tuple[int, ...]:
-    return tuple(accumulate(reversed(spec.shape), mul, initial=spec.dtype.itemsize))[-2::-1]

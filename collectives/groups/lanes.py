@@ -47,9 +47,12 @@ class Lane:
             self._changed.notify()
         return future
 
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def settle(self) -> None:
         """Wait for the calls that were submitted so far."""
-        if threading.current_thread() is self._thread:  # in a future's callback
+        if self.is_own_thread():  # in a future's callback
             while self._jobs:
                 self._run_next()
         elif last := self.last:

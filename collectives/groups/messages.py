@@ -1,9 +1,11 @@
 """`send` and `recv`. A message is its header, note and small leaves, then each large leaf."""
 
+import contextlib
 import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from collectives.calls.cache import BoundedCache
 from collectives.calls.tracing import CallRecord, active_traces, record
 from collectives.core.dtypes import Array
-from collectives.core.errors import GradientError, PeerError
+from collectives.core.errors import CollectiveError, GradientError, PeerError
 from collectives.core.specs import TensorSpec
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Reader
@@ -27,7 +29,7 @@ from collectives.groups.headers import (
     reading,
     write_refusal,
 )
-from collectives.groups.landing import Landing
+from collectives.groups.landing import Landing, Outlet
 from collectives.groups.lanes import Lane
 from collectives.groups.offers import DefaultDevice, Given, Offers, Terms, numbers_among
 from collectives.groups.parcels import BYTE, SMALL_LEAF, Parcel, copy
@@ -102,8 +104,13 @@ class Messages:
         self._record("send", offer.specs, start)
 
     def _send_refusal(self, peer: int, tag: int, text: bytes) -> None:
-        """In the background, so that the sender hears of its mistake at once."""
-        future = self.lane("send", peer).submit(lambda: self._write(peer, tag, text, b"", [], 0))
+        """In the background, so that a sender who waits hears of its mistake at once."""
+        lane, write = self.lane("send", peer), partial(self._write, peer, tag, text, b"", [], 0)
+        if lane.is_own_thread():  # it must not fall behind the messages that were sent after it
+            with contextlib.suppress(CollectiveError):
+                write()
+            return
+        future = lane.submit(write)
         self.refusals.add(future)
         future.add_done_callback(self.refusals.discard)
 
@@ -140,7 +147,8 @@ class Messages:
             raise header.error(peer)
         try:
             landing, allocation, leaves = self._landing(given, message.text, header)
-            outlet = landing.check(given, copied=True)
+            view = landing.dense_view(out) if leaves else None
+            outlet = landing.check(given) if view is None else Outlet((out,), view)
             places = [landing.places[k] for k in leaves]
             slots = allocation.slots(outlet and [outlet.direct[place] for place in places])
         except Exception:

@@ -56,8 +56,8 @@ class Tally:
         weights = None
         if request.weighted:
             weights = parse_weights([note.weight for note in notes], request.op, len(notes))
-        for leaf, places in zip(self._flags, self._flag_places):
-            self._check_flag(leaf, weights.counted(places) if weights else places, notes)
+        for index, places in zip(self._flags, self._flag_places):
+            self._check_flag(index, weights.counted(places) if weights else places, notes)
         results = []
         for index, places in zip(self.numbers, self._number_places):
             leaf, values = call.leaves[index], [notes[rank].numbers[at] for rank, at in places]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collectives.calls.trees import Structure
 
 Specs = tuple[TensorSpec, ...]
+_ONE_SENDER = {"send", *(name for name, row in OPERATIONS.items() if row.senders == "one")}
 
 
 class Terms(NamedTuple):
@@ -158,7 +159,8 @@ class Given:
         outs = (specs, structure) if out is x else survey(out, "out")[1:]
         request, default = terms.request, offers.default.device
         # Structures are equal whatever the order of their keys, which a receiver must be told.
-        order = None if structure is None or request.op else repr(_sketch(structure))
+        told = structure is not None and request.operation in _ONE_SENDER
+        order = repr(_sketch(structure)) if told else None
         key = (
             (request, terms.grad, terms.device, terms.follows is None),
             (specs, structure, order, outs, default, registry.catalog),

@@ -33,7 +33,7 @@ def failed(rank: int, error: BaseException) -> Outcome:
 
 
 def perform(job: Callable[[Group], Any], world: Group, last: bool) -> Outcome:
-    """A rank that fails leaves its groups, so that no peer waits for it. So does one that is done."""
+    """A rank that fails or is done leaves its groups, so that no peer waits for it."""
     launched.set(world)
     try:
         value = job(world)

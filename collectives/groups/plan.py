@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from collectives.calls.tracing import CallRecord
 from collectives.core.call import Call, Leaf, row_of
 from collectives.core.dtypes import Array, Kind, kind_of
@@ -71,6 +73,9 @@ class Plan:
         self.whole, self.end = self._lay_out(texts)
         if not self.native and not self.whole:
             self._stream = Stream(link, self._call, agreement.senders)
+        # Whether a tensor that is both x and out can be read through the view that writes it.
+        uncast = [spec.dtype for spec in self._sources] == dtypes
+        self._reads_view = uncast and bool(self.whole or (self.landing and self.landing.in_place))
         self.recording = None
         if agreement.differentiable and self.landing:
             self.recording = Recording(self._backends, agreement, rank, self.landing, given)
@@ -133,10 +138,18 @@ class Plan:
         """Make every check that is left, and read what this rank gives."""
         if self.recording:
             self.recording.check(given)
-        outlet = self.landing and self.landing.check(given, self.whole is not None)
-        tensors = given.tensors
-        tensors = [tensors[position] for position in self._reads]
-        return (tensors if self.native else self._read(tensors)), outlet
+        landing, out = self.landing, given.out
+        sources = list(map(given.tensors.__getitem__, self._reads))
+        if self.native:
+            return sources, landing.check(given) if landing else None
+        view = None if out is None or not self._writes or not landing else landing.dense_view(out)
+        if view is not None and out is given.x and self._reads_view:
+            return [view], Outlet((out,), view)
+        sources = self._read(sources)
+        # A whole payload is copied before anything is written, so then `out` may overlap it.
+        if view is not None and (self.whole or not _overlaps(view, sources)):
+            return sources, Outlet((out,), view)
+        return sources, landing.check(given) if landing else None
 
     def move(
         self,
@@ -155,13 +168,16 @@ class Plan:
             if len(results) != len(self._writes):
                 raise PluginError(f"the link gave {len(results)} results for {len(self._writes)}.")
             return results
-        slots = self._slots(direct)
-        targets = [array for array, _ in slots]
+        if outlet and outlet.view is not None:
+            slots, targets = [], [outlet.view]
+        else:
+            slots = self._slots(direct)
+            targets = [array for array, _ in slots]
         if self.whole:
             self.whole.unpack(shared, targets, weights)
         else:
             self._stream.run(sources, targets, weights, timeout)
-        return [finish() for _, finish in slots]
+        return [finish() for _, finish in slots] if slots else []
 
     def arrange(self, moved: list[Tensor], numbers: Sequence[Number]) -> list[Tensor]:
         """All results, in this rank's order."""
@@ -210,3 +226,7 @@ def _received(call: Call, leaf: Leaf, rank: int) -> int:
     own_source = rank if row_of(call).senders != "one" else 0 if rank == call.root else None
     pieces = (piece_shape(leaf, s, rank) for s in call.senders_to(rank) if s != own_source)
     return sum(map(math.prod, pieces)) * leaf.dtype.itemsize
+
+
+def _overlaps(view: Array, sources: list[Array]) -> bool:
+    return bool(sources) and np.may_share_memory(view, sources[0])

@@ -23,6 +23,7 @@ import cloudpickle
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
 from collectives.groups.group import Group
 from collectives.groups.outcomes import DIED, Outcome, failed, perform
+from collectives.groups.shipping import sent_by_value_if_need_be
 from collectives.plugins.transport import Meeting, Transport
 
 _BOOT = (
@@ -66,7 +67,8 @@ class RankProcesses:
 
     def start(self, job: Callable[[Group], Any], last: bool) -> None:
         try:
-            pickled = cloudpickle.dumps((job, last))
+            with sent_by_value_if_need_be(job):
+                pickled = cloudpickle.dumps((job, last))
         except Exception as error:
             raise UnsupportedError(
                 f"fn cannot be sent to another process: {error}. Make such objects inside it."
@@ -149,7 +151,8 @@ def serve(descriptor: int) -> None:
         transport = pickle.loads(pickled)
         world = Group(transport.open(meeting), transport.name, timeout)
     except Exception as error:
-        return _report(pipe, failed(meeting.rank, error))
+        _report(pipe, failed(meeting.rank, error))
+        return
     with world:
         while pickled := jobs.get():
             _report(pipe, perform(lambda world: _run(pickled, world), world, False))

@@ -135,8 +135,8 @@ class Session:
                 offer.plan = plan
                 return plan, shared, sources, outlet, notes
             stamps = [frame[:STAMP_BYTES].tobytes() for frame in shared]
+            others = [rank for rank, stamp in enumerate(stamps) if stamp != plan.stamp]
             self._read_headers(shared, offer.header, b"")
-        others = [rank for rank, stamp in enumerate(stamps) if stamp != plan.stamp]
         raise PeerError("the ranks read the same headers, but made different plans.", others)
 
     def _propose(

@@ -1,20 +1,40 @@
 """Large calls: the payload crosses the link in rounds, so that memory on the way stays small."""
 
 import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from collectives.core.call import Call, Leaf, row_of
-from collectives.core.dtypes import Array
+from collectives.core.dtypes import Array, DType
 from collectives.core.exchange import Piece, lower
+from collectives.core.reductions import ReduceOp
 from collectives.core.weights import Weights
 from collectives.groups.frames import aligned
-from collectives.groups.parcels import SMALL_LEAF, Parcel, copy, program, room
+from collectives.groups.parcels import BYTE, SMALL_LEAF, Parcel, copy, program, room
 from collectives.plugins.transport import Link
+
+Arrays: TypeAlias = Sequence[Array]
+Weighing: TypeAlias = Weights | None
+Limit: TypeAlias = float | None
 
 _BUCKET_BYTES = 4 << 20
 _Cuts = list[tuple[int, tuple[Any, ...]]]  # leaves, and an index into this rank's array of each
+_Addressed = list[tuple[Array, list[int]]]  # bytes, and the peers that they go to or come from
+_NOTHING = np.empty(0, BYTE)
+
+# (bytes to send, own term, result, the longer of the two ranks' results, timeout)
+PairFold: TypeAlias = Callable[[Array, Array, Array, int, float | None], None]
+
+
+class FoldsPairs(ABC):
+    """A link that has the loop of `_Fold`, between two ranks, in compiled code."""
+
+    @abstractmethod
+    def pair_fold(self, dtype: DType, op: ReduceOp) -> PairFold | None: ...
 
 
 @dataclass
@@ -28,7 +48,7 @@ class _Flow:
     writes: _Cuts = field(default_factory=list)
 
 
-def _views(arrays: Sequence[Array], cuts: _Cuts) -> list[Array]:
+def _views(arrays: Arrays, cuts: _Cuts) -> list[Array]:
     return [arrays[leaf][index] for leaf, index in cuts]
 
 
@@ -44,13 +64,7 @@ class Stream:
                 kind = _Move if leaf.op is None else _SlicedFold if sliced else _Fold
                 self._stages.append(kind(link, flows, leaf, call.weighted))
 
-    def run(
-        self,
-        sources: Sequence[Array],
-        targets: Sequence[Array],
-        weights: Weights | None,
-        timeout: float | None,
-    ) -> None:
+    def run(self, sources: Arrays, targets: Arrays, weights: Weighing, timeout: Limit) -> None:
         for stage in self._stages:
             stage.run(sources, targets, weights, timeout)
 
@@ -94,7 +108,7 @@ def _flows(call: Call, batch: list[int], rank: int, senders: Sequence[int]) -> l
     return list(flows.values())
 
 
-class _Stage:
+class _Stage(ABC):
     """Flows that run side by side. No two join the same pair of ranks."""
 
     def __init__(self, link: Link, flows: list[_Flow], leaf: Leaf, weighted: bool) -> None:
@@ -109,16 +123,10 @@ class _Stage:
             if flow.reads and (others := [peer for peer in flow.receivers if peer != link.rank])
         ]
 
-    def run(
-        self,
-        sources: Sequence[Array],
-        targets: Sequence[Array],
-        weights: Weights | None,
-        timeout: float | None,
-    ) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def run(self, sources: Arrays, targets: Arrays, weights: Weighing, timeout: Limit) -> None: ...
 
-    def _packed(self, sources: Sequence[Array]) -> list[tuple[Array, list[int]]]:
+    def _packed(self, sources: Arrays) -> _Addressed:
         return [(Parcel(_views(sources, flow.reads)).packed(), to) for flow, to in self._outgoing]
 
     def _fold(self, terms: list[Array], result: Array, weights: Weights | None) -> None:
@@ -128,19 +136,13 @@ class _Stage:
         fold.run([term.view(dtype) for term in terms], [result], weights)
 
 
-def _round(whole: list[tuple[Array, list[int]]], start: int, stop: int) -> list[tuple[int, Array]]:
+def _round(whole: _Addressed, start: int, stop: int) -> list[tuple[int, Array]]:
     parts = [(array[start:stop], peers) for array, peers in whole if start < array.size]
     return [(peer, part) for part, peers in parts for peer in peers]
 
 
 class _Move(_Stage):
-    def run(
-        self,
-        sources: Sequence[Array],
-        targets: Sequence[Array],
-        weights: Weights | None,
-        timeout: float | None,
-    ) -> None:
+    def run(self, sources: Arrays, targets: Arrays, weights: Weighing, timeout: Limit) -> None:
         outgoing = self._packed(sources)
         arriving = [flow for flow in self._flows if flow.writes and not flow.reads]
         parcels = [Parcel(_views(targets, flow.writes)) for flow in arriving]
@@ -152,39 +154,53 @@ class _Move(_Stage):
         for parcel in parcels:
             parcel.unpack()
         for flow in self._flows:
-            for source, target in zip(_views(sources, flow.reads), _views(targets, flow.writes)):
-                copy(target, source)
+            for (leaf, read), (_, written) in zip(flow.reads, flow.writes):
+                if sources[leaf] is not targets[leaf]:  # as for a broadcast's root, in place
+                    copy(targets[leaf][written], sources[leaf][read])
 
 
 class _Fold(_Stage):
     """One phase: each receiver gets its part from every rank, and folds it."""
 
-    def run(
-        self,
-        sources: Sequence[Array],
-        targets: Sequence[Array],
-        weights: Weights | None,
-        timeout: float | None,
-    ) -> None:
-        link, step, outgoing = self._link, self._step, self._packed(sources)
-        ours = next((flow for flow in self._flows if flow.writes), None)
+    def __init__(self, link: Link, flows: list[_Flow], leaf: Leaf, weighted: bool) -> None:
+        super().__init__(link, flows, leaf, weighted)
+        self._ours = next((flow for flow in flows if flow.writes), None)
+        self._also_sent = any(flow is self._ours for flow, _ in self._outgoing)
+        self._compiled = None
+        if isinstance(link, FoldsPairs) and leaf.op and not weighted:
+            self._compiled = link.pair_fold(leaf.dtype, leaf.op)
+
+    def run(self, sources: Arrays, targets: Arrays, weights: Weighing, timeout: Limit) -> None:
+        outgoing, ours = self._packed(sources), self._ours
+        own, result = _NOTHING, None
         if ours:
-            sent = [a for (a, _), (flow, _) in zip(outgoing, self._outgoing) if flow is ours]
-            own = sent[0] if sent else Parcel(_views(sources, ours.reads)).packed()
+            own = (
+                outgoing[0][0] if self._also_sent else Parcel(_views(sources, ours.reads)).packed()
+            )
             result = Parcel(_views(targets, ours.writes))
-            rows = room(len(self._peers) * step).reshape(-1, step)
-        for start in range(0, self._longest, step):
-            sends = _round(outgoing, start, start + step)
-            if not ours or start >= ours.nbytes:
-                link.exchange(sends, [], timeout)
-                continue
-            term = own[start : start + step]
-            receives = [(peer, rows[i, : term.size]) for i, peer in enumerate(self._peers)]
-            terms = link.borrow(sends, receives, timeout)
-            terms.insert(link.rank, term)
-            self._fold(terms, result.bytes[start : start + step], weights)
-        if ours:
+        folded = result.bytes if result else _NOTHING
+        if self._compiled:
+            sent = outgoing[0][0] if outgoing else _NOTHING
+            self._compiled(sent, own, folded, self._longest, timeout)
+        else:
+            self._run_rounds(outgoing, own, folded, weights, timeout)
+        if result:
             result.unpack()
+
+    def _run_rounds(
+        self, outgoing: _Addressed, own: Array, folded: Array, weights: Weighing, timeout: Limit
+    ) -> None:
+        link, step = self._link, self._step
+        rows = room(len(self._peers) * step).reshape(-1, step)
+        for start in range(0, self._longest, step):
+            term = own[start : start + step]
+            receives = [
+                (peer, row[: term.size]) for peer, row in zip(self._peers, rows) if term.size
+            ]
+            terms = link.borrow(_round(outgoing, start, start + step), receives, timeout)
+            if term.size:
+                terms.insert(link.rank, term)
+                self._fold(terms, folded[start : start + step], weights)
 
 
 class _SlicedFold(_Stage):
@@ -194,13 +210,7 @@ class _SlicedFold(_Stage):
     still the reference's.
     """
 
-    def run(
-        self,
-        sources: Sequence[Array],
-        targets: Sequence[Array],
-        weights: Weights | None,
-        timeout: float | None,
-    ) -> None:
+    def run(self, sources: Arrays, targets: Arrays, weights: Weighing, timeout: Limit) -> None:
         link, rank, (flow,) = self._link, self._link.rank, self._flows
         own = Parcel(_views(sources, flow.reads)).packed()
         result = Parcel(_views(targets, flow.writes)) if flow.writes else None

@@ -23,7 +23,7 @@ class Trade:
         self._receives = {peer: _bundles(arrays) for peer, arrays in receives.items()}
 
     def summary(self) -> tuple[int, ...]:
-        """For the other ranks: the rounds needed, then digests of what goes to and comes from each."""
+        """The rounds that it needs, then digests of what goes to and comes from each rank."""
         sides = [
             tuple(sum(array.nbytes for array in bundle) for bundle in side.get(peer, ()))
             for side in (self._sends, self._receives)
@@ -65,7 +65,8 @@ def _bundles(arrays: Sequence[Array]) -> list[list[Array]]:
     """Large arrays alone, and runs of small ones together."""
     bundles: list[list[Array]] = []
     for small, run in groupby((a for a in arrays if a.size), lambda a: a.nbytes < SMALL_LEAF):
-        bundles += [list(run)] if small else [[array] for array in run]
+        alike = list(run)
+        bundles += [alike] if small else [[array] for array in alike]
     return bundles
 
 

@@ -35,6 +35,7 @@ class Counter {
 
   // Whether the target was reached. It may give up early, as when a signal arrives.
   bool wait(Count target, std::chrono::nanoseconds spin, std::chrono::nanoseconds sleep) {
+    if (reached(target)) return true;
     for (const auto stop = Clock::now() + spin; Clock::now() < stop;) {
       for (int i = 0; i < 16; ++i, relax())
         if (reached(target)) return true;

@@ -5,6 +5,8 @@
 
 #include "counter.h"
 #include "interpreter.h"
+#include "pair.h"
+#include "variants.h"
 
 namespace nb = nanobind;
 
@@ -16,6 +18,17 @@ using std::uint64_t;
 
 constexpr size_t kStride = 128;  // a pair of cache lines, which are fetched together
 constexpr std::chrono::milliseconds kSleep{20};
+// The first counters: of ranks that have failed, of arrivals at barriers, and each rank's rounds.
+constexpr size_t kAlarm = 0, kArrivals = 1, kRounds = 2;
+
+void require(bool holds, const char* complaint) {
+  if (!holds) throw std::invalid_argument(complaint);
+}
+
+PairFold::Span span(const Py_buffer& view) {
+  require(PyBuffer_IsContiguous(&view, 'C'), "an array is not dense");
+  return {static_cast<char*>(view.buf), static_cast<size_t>(view.len)};
+}
 
 nb::list list_of(nb::handle memory) {
   nb::list list;
@@ -26,12 +39,16 @@ nb::list list_of(nb::handle memory) {
 // Python counts without a limit, so targets are cut down to the width of a counter here.
 class Counters {
  public:
-  Counters(nb::handle memory, size_t count, size_t spin_microseconds)
-      : memory_(list_of(memory), true), count_(count), spin_(spin_microseconds) {
-    const Py_buffer& view = memory_[0];
-    if (!PyBuffer_IsContiguous(&view, 'C') || count > static_cast<size_t>(view.len) / kStride ||
-        reinterpret_cast<std::uintptr_t>(view.buf) % alignof(Counter))
-      throw std::invalid_argument("the memory cannot hold these counters");
+  Counters(nb::handle memory, size_t count, size_t rank, size_t size, size_t spin_microseconds)
+      : memory_(list_of(memory), true),
+        count_(count),
+        rank_(rank),
+        size_(size),
+        spin_(spin_microseconds) {
+    const auto [start, bytes] = span(memory_[0]);
+    require(rank < size && kRounds + size <= count && count <= bytes / kStride &&
+                reinterpret_cast<std::uintptr_t>(start) % alignof(Counter) == 0,
+            "the memory cannot hold these counters");
   }
 
   Counter::Count load(size_t index) const { return at(index).load(); }
@@ -45,22 +62,60 @@ class Counters {
     return counter.wait(target, spin_, kSleep);
   }
 
-  // Arrives at the barrier `all`, notes that in `own`, and waits; unless the alarm has been raised.
-  bool meet(size_t alarm, size_t all, size_t own, uint64_t target) const {
-    if (at(alarm).load()) return false;
-    at(all).add(target);
-    at(own).step();
-    return wait(all, target);
+  // Comes to the barrier of a round, counted from 0, and waits there for a moment.
+  bool meet(uint64_t round) const { return arrive(round) && wait(kArrivals, (round + 1) * size_); }
+
+  // Runs the rounds from `round` on that `longest` bytes take, and returns the next one. `slots`
+  // are by parity, then by rank. `wait_for(round)` is called when a barrier takes over a moment.
+  uint64_t fold_pair(uint64_t round, size_t longest, unsigned element, unsigned op,
+                     const nb::list& slots, const nb::list& sent_and_term, nb::handle result,
+                     nb::handle wait_for) const {
+    const Buffers shared(slots, true), given(sent_and_term, false), taken(list_of(result), true);
+    require(size_ == 2 && shared.size() == 4 && given.size() == 2, "this is for two ranks");
+    require(element <= unsigned(Element::f64) && op <= unsigned(Op::bit_xor), "no such fold");
+    const Loops& loops = current_variant();
+    PairFold pair{loops, loops.fold(Element(element), Op(op), false), rank_, {},
+                  span(given[0]), span(given[1]), span(taken[0]).at};
+    require(pair.fold && pair.term.bytes == span(taken[0]).bytes, "the arrays do not fit the fold");
+    for (size_t i = 0; i < 4; ++i) {
+      require(span(shared[i]).bytes >= PairFold::kChunk, "a slot is too small");
+      pair.slots[i / 2][i % 2] = span(shared[i]).at;
+    }
+
+    const DefaultFloats floats;
+    pair.begin(round);
+    for (size_t start = 0; start < longest;) {
+      {
+        WithoutGil released;
+        for (; start < longest; start += PairFold::kChunk, ++round) {
+          if (!arrive(round) || !at(kArrivals).wait((round + 1) * size_, spin_, kSleep)) break;
+          pair.advance(round, start);
+        }
+      }
+      if (start >= longest) break;
+      wait_for(round);
+      pair.advance(round++, start);
+      start += PairFold::kChunk;
+    }
+    return round;
   }
 
  private:
+  // A rank stays away from the barrier once the alarm has been raised.
+  bool arrive(uint64_t round) const {
+    if (at(kAlarm).load()) return false;
+    at(kArrivals).add((round + 1) * size_);
+    at(kRounds + rank_).step();
+    return true;
+  }
+
   Counter& at(size_t index) const {
     if (index >= count_) throw std::out_of_range("there is no such counter");
     return *reinterpret_cast<Counter*>(static_cast<char*>(memory_[0].buf) + index * kStride);
   }
 
   Buffers memory_;
-  size_t count_;
+  size_t count_, rank_, size_;
   std::chrono::microseconds spin_;
 };
 
@@ -72,11 +127,15 @@ NB_MODULE(_collectives_shm, m) {
   nb::set_leak_warnings(false);  // a group may be open at exit
 
   m.attr("STRIDE") = collectives::kStride;
+  m.attr("ALARM") = collectives::kAlarm;
+  m.attr("ARRIVALS") = collectives::kArrivals;
+  m.attr("ROUNDS") = collectives::kRounds;
   nb::class_<Counters>(m, "Counters")
-      .def(nb::init<nb::handle, size_t, size_t>())
+      .def(nb::init<nb::handle, size_t, size_t, size_t, size_t>())
       .def("load", &Counters::load)
       .def("reached", &Counters::reached)
       .def("add", &Counters::add)
       .def("wait", &Counters::wait)
-      .def("meet", &Counters::meet);
+      .def("meet", &Counters::meet)
+      .def("fold_pair", &Counters::fold_pair);
 }

@@ -13,7 +13,7 @@ def unavailable() -> str | None:
     """Why this process cannot use the transport, or None."""
     if sys.platform != "linux":
         return "it needs Linux"
-    if find_spec("_collectives_shm") is None:
+    if not (find_spec("_collectives_shm") and find_spec("_collectives_kernel")):
         return "collectives was installed without a C++17 compiler; reinstall it with one"
     return None
 

@@ -1,8 +1,8 @@
 """A link over a shared segment.
 
-Collectives go in rounds: each rank fills its slot, all meet at a barrier, and each reads the others'
-slots. A slot is filled again two rounds later, by when every rank has passed the barrier between,
-and so has finished reading it. Messages go through two boxes for each pair of ranks.
+Collectives go in rounds: each rank fills its slot, all meet at a barrier, and each reads the
+others' slots. A slot is filled again two rounds later, by when every rank has passed the barrier
+between, and so has finished reading it. Messages go through two boxes for each pair of ranks.
 """
 
 import hashlib
@@ -12,21 +12,26 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NoReturn
 
-from collectives.core.dtypes import Array
+import _collectives_kernel as kernel
+
+from collectives.core.dtypes import Array, DType
 from collectives.core.errors import PeerError
+from collectives.core.reductions import ReduceOp
 from collectives.groups.frames import aligned
 from collectives.groups.headers import reading
 from collectives.groups.shm.neighbours import Neighbours
 from collectives.groups.shm.segment import ALARM, ARRIVALS, EPITAPH_BYTES, Segment, create
+from collectives.groups.streams import FoldsPairs, PairFold
 from collectives.plugins.transport import Link, Parcels, named
 
 _FRAMES_BYTES = 512 << 10  # what a rank reads in all, when each puts its whole payload in its frame
 _open_links: "weakref.WeakSet[SharedLink]" = weakref.WeakSet()
 
 
-class SharedLink(Link):
+class SharedLink(Link, FoldsPairs):
     def __init__(
         self, segment: Segment, neighbours: Neighbours, rank: int, world: tuple[int, ...], name: str
     ) -> None:
@@ -36,7 +41,6 @@ class SharedLink(Link):
         self._world, self._name, self._layout = world, name, segment.layout
         self.round_bytes = segment.layout.slot - 64 * self.size  # the rest is for alignment
         self.frame_bytes = min(self.round_bytes, max(_FRAMES_BYTES // self.size, 16 << 10))
-        self._own_rounds = segment.layout.rounds(rank)
         self._round = 0
         self._sent, self._received = [0] * self.size, [0] * self.size  # boxes
         _open_links.add(self)
@@ -46,11 +50,27 @@ class SharedLink(Link):
 
     def share(self, nbytes: int, timeout: float | None) -> Sequence[Array]:
         segment = self._segment or self._refuse()
-        slots = segment.slots[self._round & 1]
+        number = self._round
         self._round += 1
-        if not segment.counters.meet(ALARM, ARRIVALS, self._own_rounds, self._round * self.size):
-            self._wait_for_round(segment, timeout)
-        return slots
+        if not segment.counters.meet(number):
+            self._wait_for_round(segment, timeout, number)
+        return segment.slots[number & 1]
+
+    def pair_fold(self, dtype: DType, op: ReduceOp) -> PairFold | None:
+        if self.size != 2 or dtype.name not in kernel.Element.__members__:
+            return None
+        codes = kernel.Element[dtype.name].value, kernel.Op[op.value].value
+
+        def fold(
+            sent: Array, term: Array, result: Array, longest: int, timeout: float | None
+        ) -> None:
+            segment = self._segment or self._refuse()
+            slots, wait = [*chain(*segment.slots)], partial(self._wait_for_round, segment, timeout)
+            self._round = segment.counters.fold_pair(
+                self._round, longest, *codes, slots, [sent, term], result, wait
+            )
+
+        return fold
 
     def borrow(self, sends: Parcels, receives: Parcels, timeout: float | None) -> list[Array]:
         segment, rank = self._segment or self._refuse(), self.rank
@@ -122,9 +142,9 @@ class SharedLink(Link):
         else:
             self._wait(segment, lambda: neighbours.has(label), lambda: [maker], [maker], timeout)
             descriptor = neighbours.take(label)
-        made = Segment(descriptor, len(ranks), neighbours.spin_microseconds, maker)
-        world = tuple(self._world[rank] for rank in ranks)
-        return SharedLink(made, neighbours, ranks.index(self.rank), world, name)
+        rank, world = ranks.index(self.rank), tuple(self._world[rank] for rank in ranks)
+        made = Segment(descriptor, rank, len(ranks), neighbours.spin_microseconds, maker)
+        return SharedLink(made, neighbours, rank, world, name)
 
     def close(self, failure: PeerError | None = None) -> None:
         segment, self._segment = self._segment, None
@@ -142,13 +162,13 @@ class SharedLink(Link):
     def _refuse(self) -> NoReturn:
         raise PeerError("the group was closed, or belongs to the parent of this forked process.")
 
-    def _wait_for_round(self, segment: Segment, timeout: float | None) -> None:
+    def _wait_for_round(self, segment: Segment, timeout: float | None, number: int) -> None:
         counters, layout, ranks = segment.counters, self._layout, range(self.size)
 
         def absent() -> list[int]:
-            return [r for r in ranks if not counters.reached(layout.rounds(r), self._round)]
+            return [rank for rank in ranks if not counters.reached(layout.rounds(rank), number + 1)]
 
-        all_here = partial(counters.wait, ARRIVALS, self._round * self.size)
+        all_here = partial(counters.wait, ARRIVALS, (number + 1) * self.size)
         self._wait(segment, all_here, absent, ranks, timeout)
 
     def _wait_for(

@@ -36,7 +36,7 @@ def meet(meeting: Meeting) -> tuple[Segment, Neighbours]:
         inbox.close()
         raise
     neighbours = Neighbours(inbox, mailboxes, spin)
-    return Segment(memory, meeting.size, spin), neighbours
+    return Segment(memory, meeting.rank, meeting.size, spin), neighbours
 
 
 class _Party:

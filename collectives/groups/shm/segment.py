@@ -11,24 +11,20 @@ from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError, UnsupportedError
 from collectives.groups.frames import aligned
 
-ALARM, ARRIVALS = 0, 1  # counters: of the ranks that have failed, and of arrivals at all rounds
+ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
 EPITAPH_BYTES = 2048
 _MESSAGE_BYTES = 512 << 10  # of each rank, shared among its peers
-
-
-def slot_bytes(size: int) -> int:
-    """Two ranks do best within their caches. More of them have more to pay for each round."""
-    return int(os.environ.get("SLOT", 256)) << 10 if size <= 2 else 1 << 20
+_SLOT_BYTES = 1 << 20  # Python drives most rounds, so they had better be few
 
 
 class Layout:
-    """Counters come first. Then each rank has an epitaph, two slots, and two boxes for each peer."""
+    """Counters, then for each rank an epitaph, two slots, and two boxes for each peer."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.counters = 2 + 2 * size + 2 * size * size
+        self.counters = native.ROUNDS + 2 * size + 2 * size * size
         self.directory = aligned(8 * size, 128)  # a slot's offset and length for each peer
-        self.slot = slot_bytes(size) + 64 * size if size > 1 else 64 << 10
+        self.slot = _SLOT_BYTES + 64 * size if size > 1 else 64 << 10
         self.box = _MESSAGE_BYTES // 2 // max(1, size - 1) // 64 * 64
         self.start = aligned(self.counters * native.STRIDE, mmap.PAGESIZE)
         own = EPITAPH_BYTES + 2 * (self.directory + self.slot) + 2 * (size - 1) * self.box
@@ -37,14 +33,14 @@ class Layout:
 
     def rounds(self, rank: int) -> int:
         """The counter of the rounds that a rank has come to."""
-        return 2 + rank
+        return int(native.ROUNDS + rank)
 
     def closed(self, rank: int) -> int:
-        return 2 + self.size + rank
+        return self.rounds(self.size + rank)
 
     def boxes(self, sender: int, receiver: int) -> tuple[int, int]:
         """The counters of the boxes that have been filled, and of those that have been emptied."""
-        first = 2 + 2 * self.size + 2 * (sender * self.size + receiver)
+        first = self.closed(self.size) + 2 * (sender * self.size + receiver)
         return first, first + 1
 
 
@@ -67,9 +63,9 @@ def create(size: int) -> int:
 
 
 class Segment:
-    """Takes over the descriptor. `maker` is the rank that it came from."""
+    """Takes over the descriptor. `maker` is the rank that it came from; `spin` is in µs."""
 
-    def __init__(self, descriptor: int, size: int, spin_microseconds: int, maker: int = 0) -> None:
+    def __init__(self, descriptor: int, rank: int, size: int, spin: int, maker: int = 0) -> None:
         self.layout = layout = Layout(size)
         try:
             sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
@@ -78,7 +74,7 @@ class Segment:
             memory = mmap.mmap(descriptor, layout.nbytes)
         finally:
             os.close(descriptor)
-        self.counters = native.Counters(memory, layout.counters, spin_microseconds)
+        self.counters = native.Counters(memory, layout.counters, rank, size, spin)
         areas = np.frombuffer(memory, np.uint8)[layout.start :].reshape(size, layout.stride)
         lengths = [EPITAPH_BYTES, *[layout.directory, layout.slot] * 2]
         self.epitaphs, *halves, self._boxes = np.split(areas, np.cumsum(lengths), axis=1)
