@@ -8,18 +8,19 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 from numpy.typing import NDArray
 
-from collectives import Link, Parcels, PeerError
+from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
+from collectives_mpi import calls
 
 # MPI's tags. 0 and 1 are the library's channels.
 _ROLL_CALL, _FAREWELL = 2, 3
 _FAREWELL_BYTES = 1024  # small enough to leave without waiting for its receiver
-_MOST_BYTES = 1 << 30  # before MPI 4, a count is an int
 _SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.001
 _SETTLE_SECONDS = 1.0  # a farewell may overtake the end of a long message
 
@@ -29,7 +30,7 @@ _closed: set["MpiLink"] = set()
 
 class MpiLink(Link):
     frame_bytes = 32 << 10  # only the part that is used travels
-    round_bytes = 1 << 20
+    round_bytes = 2 << 20
 
     def __init__(self, comm: MPI.Intracomm, local_rank: int | None = None) -> None:
         super().__init__(comm.rank, comm.size, local_rank)
@@ -55,6 +56,14 @@ class MpiLink(Link):
         requests += [comm.Isend(used, peer, 0) for peer in peers]
         self._wait(requests, peers + peers, len(peers), timeout)
         return frames
+
+    def prepare(self, call: Call) -> LinkRunner | Declined:
+        if reason := calls.why_not(call):
+            return Declined(reason)
+        return partial(calls.run, self._comm, self._wait_for_all, call)
+
+    def _wait_for_all(self, request: MPI.Request, timeout: float | None) -> None:
+        self._wait([request], None, 0, timeout)
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
         # Making a communicator blocks, so first see that every member has come.
@@ -85,9 +94,9 @@ class MpiLink(Link):
         return self._comm
 
     def _wait(
-        self, requests: list[MPI.Request], peers: list[int], receives: int, timeout: float | None
+        self, requests: list[MPI.Request], peers: list[int] | None, receives: int, timeout: float | None
     ) -> None:
-        """Each request has its peer, and the first `receives` of them are receives."""
+        """`peers` has each request's, or is None for a collective. The receives come first."""
         try:
             start = time.monotonic()
             while not MPI.Request.Testall(requests):
@@ -95,9 +104,14 @@ class MpiLink(Link):
                 if waited < _SPIN_SECONDS:
                     os.sched_yield()
                     continue
-                if awaited := {peer for peer, each in zip(peers, requests) if not each.Test()}:
-                    self._check(sorted(awaited), waited, timeout)
-                time.sleep(min(waited / 100, _LONGEST_NAP))
+                awaited = {peer for peer, each in zip(peers or (), requests) if not each.Test()}
+                if peers and not awaited:
+                    return
+                self._check(sorted(awaited))
+                if waited > (timeout or math.inf):
+                    raise self.missing(sorted(awaited) or self._peers, timeout)
+                # All ranks are in a collective by now, and it only advances while they poll.
+                time.sleep(min(waited / 100, _LONGEST_NAP) if peers else 0)
         except BaseException as error:
             for request in filter(None, requests[:receives]):
                 request.Cancel()  # or a late message would land in the caller's array
@@ -106,7 +120,7 @@ class MpiLink(Link):
                 raise PeerError(f"MPI failed: {error}", self._peers) from error
             raise
 
-    def _check(self, awaited: list[int], waited: float, timeout: float | None) -> None:
+    def _check(self, awaited: list[int]) -> None:
         with self._lock:
             self._usable()
             self._read_farewells()
@@ -117,8 +131,6 @@ class MpiLink(Link):
         settled = time.monotonic() - _SETTLE_SECONDS
         if gone := [peer for peer in awaited if peer in exits and exits[peer][0] < settled]:
             raise self.departed(gone)
-        if waited > (timeout or math.inf):
-            raise self.missing(awaited, timeout)
 
     def _read_farewells(self) -> None:
         status = MPI.Status()
@@ -162,9 +174,9 @@ def join(comm: MPI.Intracomm, timeout: float | None) -> MpiLink:
 
 def _cut(parcels: Parcels) -> Parcels:
     return [
-        (peer, array[start : start + _MOST_BYTES])
+        (peer, array[start : start + calls.MOST_BYTES])
         for peer, array in parcels
-        for start in range(0, array.size, _MOST_BYTES)
+        for start in range(0, array.size, calls.MOST_BYTES)
     ]
 
 

@@ -17,9 +17,10 @@ import torch
 from numpy.typing import NDArray
 from torch.distributed import ProcessGroupGloo, Work
 
-from collectives import Link, Parcels, PeerError
+from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
+from collectives_torch import gloo_calls
 from collectives_torch.rendezvous import Gather, GatheringStore
-from collectives_torch.waiting import FOREVER, Helpers, Wait
+from collectives_torch.waiting import FOREVER, Collective, Helpers, Wait
 
 # gloo's tags. 0 and 1 are the library's channels.
 _INTRODUCTIONS, _FAREWELL, _NEVER_SENT = 2, 3, 4
@@ -42,6 +43,7 @@ class GlooLink(Link):
     """Each rank keeps a receive posted for every peer's farewell, which fails if that peer dies."""
 
     frame_bytes = 32 << 10  # only the part that is used travels
+    round_bytes = 8 << 20  # a round costs several wake-ups of a thread
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class GlooLink(Link):
         timeout: float | None,
         gpus: Sequence[str] = (),
     ) -> None:
-        """`device` makes gloo's end of the network. `gpus` are those that this rank has NCCL for."""
+        """`device` makes gloo's end of the network. `gpus` are those that NCCL can use here."""
         super().__init__(rank, size)
         self._device = device
         self._peers = [peer for peer in range(size) if peer != rank]
@@ -96,6 +98,17 @@ class GlooLink(Link):
             self._wait(Wait(works), timeout)
         return self._frames
 
+    def prepare(self, call: Call) -> LinkRunner | Declined:
+        if reason := gloo_calls.why_not(call):
+            return Declined(reason)
+        return partial(gloo_calls.run, self._perform, call, self.rank)
+
+    def _perform(self, verb: str, tensor: torch.Tensor, how: Any, timeout: float | None) -> None:
+        group = self._usable()
+        limit = timedelta(seconds=timeout + 2 * _SETTLE_SECONDS) if timeout else FOREVER
+        work = getattr(group, verb)(tensor, how, min(limit, FOREVER))
+        self._wait(Collective(work, group, self._peers), timeout)
+
     def gather(self, ranks: Sequence[int], timeout: float | None, text: bytes) -> list[bytes]:
         """A short text from each of `ranks`, which all call this."""
 
@@ -134,10 +147,13 @@ class GlooLink(Link):
         self._helpers.stop(_SETTLE_SECONDS)
         self._unwatched = {}
 
-    def _post(self, verb: str, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        group = self._group
-        if group is None:
+    def _usable(self) -> Any:
+        if (group := self._group) is None:
             raise self.departed([self.rank])
+        return group
+
+    def _post(self, verb: str, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        group = self._usable()
         try:
             work: Work = getattr(group, verb)([tensor], peer, tag)
         except RuntimeError:
@@ -153,12 +169,15 @@ class GlooLink(Link):
             self._helpers.start(wait.serve)
         self._watch()
         while not wait.done_within(_POLL_SECONDS):
-            if self._group is None:
-                raise self.departed([self.rank])
-            now, awaited, exits = time.monotonic(), wait.pending.copy(), self._exits.copy()
-            gone = {peer for peer, how in exits.items() if now > how.time + _SETTLE_SECONDS}
+            self._usable()
+            now, awaited = time.monotonic(), wait.pending.copy()
+            gone = {
+                peer
+                for peer, how in self._exits.copy().items()
+                if now > how.time + _SETTLE_SECONDS and (how.failure or wait.knows_who)
+            }
             if wait.broken or awaited & gone or self._announced_failure():
-                raise self._explain(wait.broken | (awaited & gone))
+                raise self._explain(wait.broken | (awaited & gone), wait.knows_who)
             if awaited and now > deadline:
                 raise self.missing(sorted(awaited), timeout)
 
@@ -181,18 +200,22 @@ class GlooLink(Link):
         exits = self._exits.copy().values()
         return next((how.failure for how in exits if how.announced and how.failure), None)
 
-    def _explain(self, peers: set[int]) -> PeerError:
-        """Why these peers cannot be reached. One that left on another's fault passes that on."""
+    def _explain(self, peers: set[int], certain: bool = True) -> PeerError:
+        """Why these peers, or unless `certain` some of them, cannot be reached."""
         self._watch()
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while not peers <= set(self._exits.copy()) and time.monotonic() < deadline:
+        enough = all if certain else any
+        while not enough(peer in self._exits for peer in peers) and time.monotonic() < deadline:
             time.sleep(0.001)
-        if self._group is None:
-            return self.departed([self.rank])
-        exits = self._exits.copy()
-        failures = (exits[p].failure if p in exits else _lost(p) for p in sorted(peers))
-        failure = self._announced_failure() or next(filter(None, failures), None)
-        return PeerError(str(failure), failure.ranks) if failure else self.departed(sorted(peers))
+        self._usable()
+        exits = {peer: how for peer, how in self._exits.copy().items() if peer in peers}
+        failures = (exits[peer].failure for peer in sorted(exits))
+        # A peer that left because of another's fault has passed that on.
+        if failure := self._announced_failure() or next(filter(None, failures), None):
+            return PeerError(str(failure), failure.ranks)
+        if exits:
+            return self.departed(sorted(exits))
+        return PeerError(f"gloo lost its connection to one of ranks {sorted(peers)}.", sorted(peers))
 
 
 def _connected(rank: int, size: int, gather: Gather, device: Callable[[], Any]) -> Any:

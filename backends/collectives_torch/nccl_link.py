@@ -40,6 +40,8 @@ class NcclLink(GlooLink):
 
     def prepare(self, call: Call) -> LinkRunner | Declined:
         devices = _device_of_each_rank(call)
+        if all(device.on_host for leaf in call.leaves for device in leaf.devices):
+            return super().prepare(call)
         if devices is None:
             return Declined("not every rank has its tensors on one CUDA device")
         gpus = [dict(enumerate(own)).get(d.index or 0) for own, d in zip(self._gpus, devices)]

@@ -53,7 +53,8 @@ class Helpers:
 class Wait:
     """The work of one exchange, by peer. One helper goes through it, or several side by side."""
 
-    __slots__ = ("_news", "_unclaimed", "broken", "pending")
+    knows_who = True
+    """Whether `pending` and `broken` are exact, and not just the suspects."""
 
     def __init__(self, works: Mapping[int, Sequence[Work]]) -> None:
         self.pending = set(works)
@@ -85,3 +86,24 @@ class Wait:
         with contextlib.suppress(Empty):
             self._news.get(timeout=seconds)
         return not self.pending
+
+
+class Collective(Wait):
+    """One piece of work that all peers have a part in."""
+
+    knows_who = False
+
+    def __init__(self, work: Work, group: object, peers: Sequence[int]) -> None:
+        super().__init__({})
+        self.pending = set(peers)
+        # Dropping a group blocks until its work ends, so the helper must be the last to hold it.
+        self._work, self._group = work, group
+
+    def serve(self) -> None:
+        try:
+            self._work.wait()
+        except RuntimeError:
+            self.broken = self.pending
+        else:
+            self.pending = set()
+        self._news.put(None)

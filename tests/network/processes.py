@@ -29,7 +29,7 @@ _ISOLATE += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 class state:
-    """What a process keeps between functions. A class is pickled by name, where a dict is copied."""
+    """What a process keeps between functions. A class is pickled by name, not copied."""
 
 
 @functools.cache
