@@ -74,8 +74,8 @@ def _scatter(
             )
         placements = check_count(placements, mesh)
     team.agree(f"({placements}) from root {root}")
-    shapes, dtypes = _shared(team, [given] if given and origin.positions else [])[root]
-    target = ShardSpec(shapes[0], dtypes[0], mesh, placements)
+    ((shape, dtype),) = _shared(team, [given] if given and origin.positions else [])[root]
+    target = ShardSpec(shape, dtype, mesh, placements)
     return _from_copies(tensor, origin, target, given and given.device)
 
 
@@ -84,10 +84,10 @@ def _from_copies(
 ) -> ShardedTensor:
     """`target`, made from a tensor of which each position of `origin` has a copy."""
     key = (origin, origin._device(0), target)
-    executor: Executor | None = target.mesh._moves.get(key)
+    executor: Executor | None = target.mesh._cache.get(key)
     if executor is None:
         executor = Executor([plan_move(ShardSpec(target.shape, target.dtype, origin, "R"), target)])
-        target.mesh._moves.put(key, executor, weight=target.mesh.size)
+        target.mesh._cache.put(key, executor, weight=target.mesh.size)
     with refusals(executor.peers):
         checked = check_call(executor.moves, [[tensor] * len(origin.positions)], None, home)
     (shards,) = executor.run(checked, dispatch)
@@ -116,7 +116,7 @@ def from_shards(
         shape = None if shape is None else parse_sizes(shape, "shape")
         dtype = None if dtype is None else as_dtype(dtype)
     if mesh.positions:
-        spec = spec_of_shards(*_all_shards(team, mesh, placements, specs), mesh, placements)
+        spec = _found(team, mesh, placements, specs)
     elif shape is None or dtype is None:
         return ShardedTensor._elsewhere(mesh, placements)
     else:
@@ -136,24 +136,29 @@ def _listed(shards: Any) -> Sequence[Tensor]:
     return shards or ()
 
 
-def _all_shards(
+def _found(
     team: Team | None, mesh: Mesh, placements: Placements, specs: list[TensorSpec]
-) -> tuple[list[Shape], list[DType]]:
-    """The shape and the dtype at every position."""
-    if team is None:
-        return [spec.shape for spec in specs], [spec.dtype for spec in specs]
-    team.agree(f"shards ({placements}) on a mesh {mesh.shape} of ranks {mesh.ranks}")
-    told = {rank: iter(zip(*lists)) for rank, lists in _shared(team, specs).items()}
-    shapes, dtypes = zip(*(next(told[rank]) for rank in mesh._grid.ranks))
-    return list(shapes), list(dtypes)
+) -> ShardSpec:
+    """The spec that the shards of all positions make up."""
+    held = tuple(spec[:2] for spec in specs)
+    if team is not None and team.has_peers:
+        team.agree(f"shards ({placements}) on a mesh {mesh.shape} of ranks {mesh.ranks}")
+        told = {rank: iter(its) for rank, its in _shared(team, specs).items()}
+        held = tuple(next(told[rank]) for rank in mesh._grid.ranks)
+    spec: ShardSpec | None = mesh._cache.get((placements, held))
+    if spec is None:
+        shapes, dtypes = zip(*held)
+        spec = spec_of_shards(shapes, dtypes, mesh, placements)
+        mesh._cache.put((placements, held), spec, weight=mesh.size)
+    return spec
 
 
-def _shared(team: Team, specs: list[TensorSpec]) -> dict[int, tuple[list[Shape], list[DType]]]:
+def _shared(team: Team, specs: list[TensorSpec]) -> dict[int, list[tuple[Shape, DType]]]:
+    """The shapes and dtypes that each rank has."""
     told = team.share(json.dumps([[spec.shape, spec.dtype.name] for spec in specs]))
-    lists = {rank: json.loads(text) for rank, text in told.items()}
     return {
-        rank: ([parse_sizes(shape) for shape, _ in its], [as_dtype(dtype) for _, dtype in its])
-        for rank, its in lists.items()
+        rank: [(parse_sizes(shape), as_dtype(dtype)) for shape, dtype in json.loads(text)]
+        for rank, text in told.items()
     }
 
 

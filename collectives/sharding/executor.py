@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from collectives.calls.tracing import active_traces
 from collectives.core.dtypes import Kind, kind_of
-from collectives.core.errors import GradientError, MismatchError
+from collectives.core.errors import CollectiveError, GradientError, MismatchError
 from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
@@ -34,7 +34,7 @@ BATCH_BYTES = 16 << 20
 
 
 class Move(NamedTuple):
-    """One tensor's plan. `path` is empty unless it is a leaf of a tree."""
+    """One tensor's plan. `path` has the words that place it in its tree, if it is in one."""
 
     source: ShardSpec
     target: ShardSpec
@@ -46,7 +46,7 @@ def plan_move(source: ShardSpec, target: ShardSpec, path: str = "") -> Move:
     if (source.shape, source.dtype) != (target.shape, target.dtype):
         raise MismatchError(
             f"the source{path} is {source.dtype}{list(source.shape)}, but the target is "
-            f"{target.dtype}{list(target.shape)}. A redistribution keeps both; cast or reshape first."
+            f"{target.dtype}{list(target.shape)}. A move keeps both, so cast or reshape first."
         )
     floating = kind_of(source.dtype) is not Kind.INT
     return Move(source, target, plan_steps(source._layout, target._layout, floating), path)
@@ -56,6 +56,7 @@ class Executor:
     def __init__(self, moves: Sequence[Move]) -> None:
         self.moves = moves
         self.team = team_of(spec.mesh for move in moves for spec in move[:2])
+        self._proven: tuple[list[TensorSpec], CollectiveStage] | None = None
 
     @cached_property
     def _stages(self) -> list[Stage]:
@@ -149,7 +150,27 @@ class Executor:
         work = Work(values, devices, checked.direct, ops)
         for stage in self._stages:
             stage.run(work)
+        if not checked.outs and devices == checked.devices and self._is_one_call:
+            specs, stage = list(map(registry.describe, checked.shards[0])), self._stages[0]
+            if isinstance(stage, CollectiveStage) and [s.device for s in specs] == devices[0]:
+                self._proven = specs, stage
         return [self._delivered(leaf, checked, work) for leaf in range(len(self.moves))]
+
+    @cached_property
+    def _is_one_call(self) -> bool:
+        lone = len(self.moves) == len(self._stages) == 1 and len(self.moves[0].steps) == 1
+        return lone and (self.peers is None or self._checks_itself)
+
+    def rerun(self, shards: Shards, ops: CollectiveOps) -> Shards | None:
+        """Where the plan is one collective and such shards have passed before, just that call."""
+        if self._proven is None or active_traces.get():
+            return None
+        specs, stage = self._proven
+        try:
+            alike = list(map(registry.describe, shards)) == specs
+        except CollectiveError:
+            return None
+        return stage.call(shards, None, ops) if alike else None
 
     def _in_one_framework(
         self, checked: Checked, ops: CollectiveOps

@@ -177,8 +177,8 @@ class Mesh:
         return Mesh(len(ranks), group=self.group, ranks=ranks)
 
     @cached_property
-    def _moves(self) -> BoundedCache[Any]:
-        """Plans bound to this very object, since equal meshes may be of different groups."""
+    def _cache(self) -> BoundedCache[Any]:
+        """Plans and specs of this very object, since equal meshes may be of different groups."""
         return BoundedCache()
 
     @cached_property

@@ -48,7 +48,7 @@ class Redistribution:
         self._moves = []
         for path in self._paths:
             ends = sources[order[paths[path]] or 0], targets[paths[path]]
-            text = path_text(path) if path else ""
+            text = f" at {path_text(path)}" if path else ""
             self._moves.append(plan_move(_spec(ends[0], text), _spec(ends[1], text), text))
 
     @cached_property
@@ -101,6 +101,11 @@ class Redistribution:
         everything, and otherwise sharded tensors. `ops` runs the collectives within one process.
         """
         executor = self._executor
+        if out is None and isinstance(x, ShardedTensor) and self._paths == [()]:
+            source, target, _, _ = self._moves[0]
+            same = x.mesh is source.mesh and x._spec and x._spec._head == source._head
+            if same and (shards := executor.rerun(x._shards, ops)):
+                return ShardedTensor._of(target, shards)
         with refusals(executor.peers):
             checked = self._check(x, out)
         results = executor.run(checked, ops)
@@ -142,10 +147,10 @@ class Redistribution:
             return None
 
         entries: list[Sequence[Tensor]] = []
-        for path, spec in zip(self._paths, specs):
+        for path, move, spec in zip(self._paths, self._moves, specs):
             held = range(len(spec.mesh.positions))
             if path in left:
-                entries.append(_shards_of(take(path), spec, name + (path_text(path) * bool(path))))
+                entries.append(_shards_of(take(path), spec, name + move.path))
             else:
                 listed = any((*path, k) in left or (*path, k) in paths.nones for k in held)
                 entries.append([take((*path, k) if listed else path) for k in held])
@@ -206,4 +211,5 @@ def _described(move: Move, step: Transition) -> MeshStep:
         f"along {along}" if along else "between the meshes",
     ]
     moved = int(step.received.sum()) * move.source.dtype.itemsize
-    return MeshStep(step.operation, step.axes, moved, ", ".join(filter(None, parts)), move.path)
+    detail, path = ", ".join(filter(None, parts)), move.path.removeprefix(" at ")
+    return MeshStep(step.operation, step.axes, moved, detail, path)

@@ -114,21 +114,25 @@ class CollectiveStage(Stage):
         return arguments
 
     def _run(self, work: Work) -> None:
-        tasks, name = self._tasks, self._step.operation
-        inputs = self._members([work.values[task.leaf] for task in tasks])
-        outs = self._outs(work)
-        results: list[Any] = [None] * len(inputs)
-        for slots, ranks, arguments in self._lines:
-            if ranks and self._team:
-                (slot,), group = slots, self._team.world._among(ranks)
-                out = outs and outs[slot]
-                results[slot] = getattr(group, name)(inputs[slot], out=out, **arguments)
-                continue
-            members, out = [inputs[slot] for slot in slots], outs and [outs[k] for k in slots]
-            for slot, result in zip(slots, getattr(work.ops, name)(members, out=out, **arguments)):
-                results[slot] = result
+        tasks = self._tasks
+        members = self._members([work.values[task.leaf] for task in tasks])
+        results = self.call(members, self._outs(work), work.ops)
         for task, shards in zip(tasks, [results] if len(tasks) == 1 else zip(*results)):
             work.values[task.leaf] = shards
+
+    def call(
+        self, members: Sequence[Any], outs: Sequence[Any] | None, ops: CollectiveOps
+    ) -> Shards:
+        name, results = self._step.operation, list(members)
+        for slots, ranks, arguments in self._lines:
+            if ranks and self._team:
+                (slot,), operation = slots, getattr(self._team.world._among(ranks), name)
+                results[slot] = operation(members[slot], out=outs and outs[slot], **arguments)
+                continue
+            line, out = [members[slot] for slot in slots], outs and [outs[slot] for slot in slots]
+            for slot, result in zip(slots, getattr(ops, name)(line, out=out, **arguments)):
+                results[slot] = result
+        return results
 
     def _members(self, by_leaf: Sequence[Shards]) -> Sequence[Any]:
         """For each position, its one tensor or a list with that of each leaf."""

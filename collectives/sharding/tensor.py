@@ -13,7 +13,7 @@ from collectives.plugins.registry import registry
 from collectives.sharding.checks import check_call
 from collectives.sharding.executor import Executor, plan_move
 from collectives.sharding.mesh import Mesh, check_mesh
-from collectives.sharding.placements import Placements, PlacementsLike, Replicate
+from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
 from collectives.sharding.team import refusals, team_of
 
@@ -102,7 +102,7 @@ class ShardedTensor:
             return None
         if len(set(mesh._grid.ranks)) < mesh.size:
             mesh = mesh._firsts
-        (whole,) = self._moved((Replicate(),) * len(mesh.shape), mesh, ops)._shards
+        (whole,) = self._moved("R" * len(mesh.shape), mesh, ops)._shards
         if mesh.positions == (0,) or not (spec := registry.describe(whole)).needs_gradient:
             return whole
         # Rank by rank, the gradients of replicas add up. So only the first rank's goes back.
@@ -120,18 +120,21 @@ class ShardedTensor:
         except Exception:
             with refusals(team_of((self.mesh, mesh))):
                 raise
-        with refusals(executor.peers):
-            checked = check_call(executor.moves, [self._shards])
-        (shards,) = executor.run(checked, ops)
+        shards = executor.rerun(self._shards, ops)
+        if shards is None:
+            with refusals(executor.peers):
+                checked = check_call(executor.moves, [self._shards])
+            (shards,) = executor.run(checked, ops)
         return self._of(executor.moves[0].target, shards)
 
     def _executor(self, source: ShardSpec, placements: Any, mesh: Mesh) -> Executor:
-        key = (source, placements if type(placements) is str else Placements(placements), mesh)
-        executor: Executor | None = self.mesh._moves.get(key)
+        wanted = placements if type(placements) is str else Placements(placements)
+        key = (source._head, wanted, mesh._text)
+        executor: Executor | None = self.mesh._cache.get(key)
         if executor is None:
-            target = ShardSpec(source.shape, source.dtype, mesh, key[1])
+            target = ShardSpec(source.shape, source.dtype, mesh, wanted)
             executor = Executor([plan_move(source, target)])
-            self.mesh._moves.put(key, executor, weight=self.mesh.size + mesh.size)
+            self.mesh._cache.put(key, executor, weight=self.mesh.size + mesh.size)
         return executor
 
     def _spec_for(self, other: Mesh) -> ShardSpec | None:

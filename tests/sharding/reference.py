@@ -1,4 +1,4 @@
-"""What each position must hold, found by slicing the full array. It shares nothing with the planner."""
+"""What each position must hold, found by slicing the full array and not by the planner."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import numpy as np
 import collectives
 from collectives import Partial, Replicate, Shard
 
+TIMEOUT = 3
 FOLDS = {
     "sum": np.add,
     "prod": np.multiply,
@@ -19,7 +20,7 @@ FOLDS = {
 
 
 def counting(shape, dtype="int32"):
-    return (np.arange(int(np.prod(shape))) + 1).reshape(shape).astype(dtype)
+    return (np.arange(int(np.prod(shape))) + 1).reshape(shape).astype(collectives.as_dtype(dtype))
 
 
 def values(tensor):
@@ -104,3 +105,14 @@ def lacking(shape, source, target, twins=None):
         held = [] if twin is None else part_of(whole, *source, twin)
         total += np.setdiff1d(part_of(whole, *target, position), held).size
     return total
+
+
+def on_ranks(fn, size):
+    return collectives.launch(fn, size, transport="threads", timeout=TIMEOUT)
+
+
+def in_mesh_order(shards_by_rank, ranks):
+    held = [iter(shards) for shards in shards_by_rank]
+    shards = [next(held[rank]) for rank in ranks]
+    assert not any(list(rest) for rest in held)
+    return shards

@@ -1,0 +1,124 @@
+"""Between sharded tensors and `jax.Array`s with a `NamedSharding`. No shard is copied."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from collectives import (
+    Mesh,
+    MismatchError,
+    Partial,
+    Replicate,
+    Shard,
+    ShardedTensor,
+    UnsupportedError,
+    device_of,
+    from_shards,
+)
+
+__all__ = ["from_jax", "to_jax"]
+
+
+def from_jax(array: Any, mesh: Mesh | None = None) -> Any:
+    """The sharded tensor, or tree of them, that shares its shards with a JAX array or tree.
+
+    `mesh` has the shape of JAX's, and is needed where ranks are involved: its positions held here
+    are those of this process's devices. By default it has JAX's devices and names, with its axes
+    reordered if a dim lists them in another order than JAX's mesh does.
+
+    >>> from collectives_jax.interop import from_jax
+    >>> devices = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    >>> from_jax(jax.device_put(jnp.ones((4, 3)), jax.NamedSharding(devices, jax.P("x"))))
+    <ShardedTensor float32[4, 3] (S[0]) on Mesh(x=2; devices=jax:cpu:0, jax:cpu:1)>
+    """
+    return jax.tree.map(lambda leaf: _from_array(leaf, mesh), array)
+
+
+def _from_array(array: Any, mesh: Mesh | None) -> ShardedTensor:
+    sharding = _named_sharding(array)
+    cuts = [entry if isinstance(entry, tuple) else (entry,) for entry in tuple(sharding.spec)]
+    cuts = [tuple(filter(None, cut)) for cut in cuts]
+    ours = list(sharding.mesh.axis_names)
+    names = list(ours)
+    for cut in cuts:  # here, the axes that share a dim always split it in the mesh's order
+        for slot, name in zip(sorted(map(ours.index, cut)), cut):
+            names[slot] = name
+    devices = sharding.mesh.devices.transpose([ours.index(name) for name in names])
+    if mesh is None:
+        mesh = _mesh_for(array, devices, names)
+    elif names != ours or mesh.shape != devices.shape:
+        raise MismatchError(
+            f"from_jax: {mesh} cannot stand for {sharding}. The shapes must be equal, and the axes "
+            "that split one dim must be listed in the mesh's order."
+        )
+    placements: dict[Any, Any] = {name: Shard(dim) for dim, cut in enumerate(cuts) for name in cut}
+    held = {shard.device: shard.data for shard in array.addressable_shards}
+    shards = [held[device] for device in devices.flat if device in held]
+    declared = [placements.get(name, Replicate()) for name in names]
+    return from_shards(shards, mesh, declared, shape=array.shape)
+
+
+def _named_sharding(array: Any) -> NamedSharding:
+    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    sharding = array.sharding if concrete else None
+    if not isinstance(sharding, NamedSharding):
+        raise UnsupportedError(
+            f"from_jax: it takes a jax.Array with a NamedSharding, but got {sharding or type(array)}"
+            ". Use jax.device_put to give it one, or collectives.distribute."
+        )
+    if sharding.spec.unreduced:
+        raise UnsupportedError(f"from_jax: {sharding} is unreduced. Reshard it in JAX first.")
+    return sharding
+
+
+def _mesh_for(array: jax.Array, devices: np.ndarray[Any, Any], names: list[Any]) -> Mesh:
+    if not array.is_fully_addressable:
+        raise UnsupportedError(
+            "from_jax: the array has shards in other processes. Pass a mesh over their ranks."
+        )
+    named = all(isinstance(name, str) and name.isidentifier() for name in names)
+    return Mesh(devices.shape, list(devices.flat), names=names if named else None)
+
+
+def to_jax(x: ShardedTensor, mesh: jax.sharding.Mesh | None = None) -> jax.Array:
+    """The `jax.Array` that shares its shards with `x`, whose splits must be even.
+
+    `mesh` has the shape of that of `x`. It is needed only if other ranks hold some positions.
+    """
+    if not isinstance(x, ShardedTensor):
+        raise UnsupportedError(f"to_jax: it takes a ShardedTensor, but got {type(x).__name__}.")
+    shapes = {x.spec.shard_shape(position) for position in range(x.mesh.size)}
+    if len(shapes) > 1 or any(isinstance(each, Partial) for each in x.placements):
+        raise UnsupportedError(
+            f"to_jax: JAX takes only replicas and even splits, but this is {x.spec}. Redistribute "
+            "it first."
+        )
+    for shard in x.shards:
+        if not isinstance(shard, jax.Array):
+            raise UnsupportedError(
+                f"to_jax: a shard is on {device_of(shard)}. Redistribute to a mesh of JAX devices."
+            )
+    mesh = _jax_mesh_for(x) if mesh is None else mesh
+    local = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
+    if mesh.devices.shape != x.mesh.shape or local != [shard.device for shard in x.shards]:
+        raise MismatchError(f"to_jax: {mesh} differs from {x.mesh} in its shape or its devices.")
+    axes = list(zip(mesh.axis_names, x.placements))
+    cuts = (tuple(name for name, its in axes if its == Shard(dim)) for dim in range(len(x.shape)))
+    sharding = NamedSharding(mesh, PartitionSpec(*(cut or None for cut in cuts)))
+    shards = x.shards
+    if len({shard.format.layout for shard in shards}) > 1:  # JAX would misread them, unchecked
+        shards = [jax.numpy.copy(shard) for shard in shards]
+    return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)
+
+
+def _jax_mesh_for(x: ShardedTensor) -> jax.sharding.Mesh:
+    devices = [shard.device for shard in x.shards]
+    if len(set(devices)) < x.mesh.size:
+        raise UnsupportedError(
+            f"to_jax: the positions of {x.mesh} are not on distinct devices of this process. If "
+            "JAX runs on several processes, pass its mesh."
+        )
+    names = x.mesh.names or tuple(f"axis{i}" for i in range(len(x.mesh.shape)))
+    return jax.sharding.Mesh(np.array(devices).reshape(x.mesh.shape), names)

@@ -1,0 +1,151 @@
+"""Against JAX's and DTensor's own shards."""
+
+import itertools
+import os
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import collectives
+from collectives import Mesh, MismatchError, UnsupportedError, distribute
+from collectives_jax.interop import from_jax, to_jax
+from tests.sharding.reference import all_placements, counting, on_ranks
+
+WHOLE = counting((8, 4), "float32")
+
+
+def jax_mesh():
+    return jax.sharding.Mesh(np.array(jax.devices())[[[2, 0], [3, 1]]], ("a", "b"))
+
+
+def pointers(shards):
+    return {shard.device: shard.unsafe_buffer_pointer() for shard in shards}
+
+
+@pytest.mark.parametrize(
+    "spec", [P(), P("a"), P(None, "b"), P("b", "a"), P(("a", "b")), P(None, ("b", "a"))], ids=str
+)
+def test_a_jax_array_there_and_back_with_no_copy(spec):
+    array = jax.device_put(WHOLE, NamedSharding(jax_mesh(), spec))
+    x = from_jax(array)
+    np.testing.assert_array_equal(x.full(), WHOLE)
+    back = to_jax(x)
+    assert back.sharding.is_equivalent_to(array.sharding, 2)
+    held = (pointers(shard.data for shard in each.addressable_shards) for each in (array, back))
+    assert next(held) == pointers(x.shards) == next(held)
+    np.testing.assert_array_equal(back * 2, WHOLE * 2)
+
+
+def test_our_shards_are_those_that_jax_would_make():
+    x = from_jax(jax.device_put(WHOLE, NamedSharding(jax_mesh(), P("a", "b"))))
+    for placements in all_placements(2, 2, partial=False):
+        y = x.redistribute(placements)
+        dims = [[n for n, p in zip("ab", placements) if p == collectives.Shard(d)] for d in (0, 1)]
+        theirs = jax.device_put(WHOLE, NamedSharding(jax_mesh(), P(*map(tuple, dims))))
+        expected = {shard.device: shard.data.tolist() for shard in theirs.addressable_shards}
+        assert {shard.device: shard.tolist() for shard in y.shards} == expected
+        assert to_jax(y, jax_mesh()).sharding.is_equivalent_to(theirs.sharding, 2)
+
+
+def test_a_tree_of_jax_arrays_on_one_rank_of_a_group():
+    def run(world):
+        trainer, server = Mesh((2, 2), group=world, ranks=[0] * 4), Mesh(1, group=world, ranks=[1])
+        source = {"w": collectives.ShardSpec(WHOLE.shape, "f32", trainer, "S[1], S[0]")}
+        target = {"w": collectives.ShardSpec(WHOLE.shape, "f32", server, "R")}
+        tree = jax.device_put({"w": WHOLE}, NamedSharding(jax_mesh(), P("b", "a")))
+        x = from_jax(tree, trainer) if world.is_main else None
+        return collectives.plan_redistribute(source, target)(x)["w"].shards
+
+    np.testing.assert_array_equal(on_ranks(run, 2)[1][0], WHOLE, strict=True)
+
+
+def test_shards_of_differing_memory_layouts_keep_their_values_in_jax():
+    second = jax.numpy.from_dlpack(torch.from_numpy(WHOLE[4:].T.copy()).t())
+    shards = [jax.device_put(WHOLE[:4], jax.devices()[1]), second]
+    x = collectives.from_shards(shards, Mesh(2, ["jax:cpu:1", "jax:cpu:0"]), "S[0]")
+    np.testing.assert_array_equal(to_jax(x) + 1, WHOLE + 1)
+
+
+def test_what_jax_cannot_hold_is_refused():
+    mesh = Mesh(3, jax.devices()[:3])
+    for x, text in [
+        (distribute(WHOLE, mesh, "S[0]"), "even splits"),
+        (distribute(WHOLE, mesh, "P"), "even splits"),
+        (distribute(WHOLE, Mesh(2, ["jax:cpu:0"] * 2), "R"), "distinct devices"),
+        (distribute(WHOLE, Mesh(1, ["numpy"]), "R"), "a shard is on numpy"),
+        (WHOLE, "takes a ShardedTensor"),
+    ]:
+        with pytest.raises(UnsupportedError, match=text):
+            to_jax(x)
+    with pytest.raises(UnsupportedError, match="NamedSharding"):
+        from_jax(jax.numpy.ones(2))
+    with pytest.raises(MismatchError, match="differs from"):
+        to_jax(distribute(WHOLE, Mesh((2, 2), jax.devices()), "R, R"), jax_mesh())
+    reordered = jax.device_put(WHOLE, NamedSharding(jax_mesh(), P(("b", "a"))))
+    with pytest.raises(MismatchError, match="in the mesh's order"):
+        from_jax(reordered, Mesh((2, 2), list(jax_mesh().devices.flat)))
+
+
+def test_dtensor(tmp_path):
+    def compare(device_mesh, world, whole, placements):
+        from torch.distributed.tensor import distribute_tensor
+
+        from collectives_torch.interop import from_dtensor, to_dtensor
+
+        theirs = distribute_tensor(whole, device_mesh, placements, src_data_rank=None)
+        x = from_dtensor(theirs, world)
+        back = to_dtensor(x, device_mesh)
+        assert (back.placements, back.shape) == (theirs.placements, theirs.shape)
+        assert (
+            len({x.shards[0].data_ptr(), *(t.to_local().data_ptr() for t in (theirs, back))}) == 1
+        )
+        assert torch.equal(x.full(), whole)
+        assert torch.equal(distribute(whole, x.mesh, x.placements).shards[0], theirs.to_local())
+        return x
+
+    def gradients(device_mesh, world, mesh):
+        from torch.distributed import tensor as dt
+
+        from collectives_torch.interop import from_dtensor, to_dtensor
+
+        weights = torch.arange(8.0).view(4, 2)
+        for ours in ("R, S[0]", "P, R"):
+            whole = torch.ones(4, 2, requires_grad=True)
+            theirs = to_dtensor(distribute(whole, mesh, ours), device_mesh)
+            (theirs.full_tensor() * weights).sum().backward()
+            assert torch.equal(whole.grad, weights)
+            leaf = theirs.detach().requires_grad_()
+            (from_dtensor(leaf, mesh).full() * weights).sum().backward()
+            assert torch.equal(leaf.grad.full_tensor(), weights)
+        terms = dt.DTensor.from_local(weights * world.rank, device_mesh, [dt.Partial("avg")] * 2)
+        assert torch.equal(from_dtensor(terms, world).full(), weights * 1.5)
+
+    def run(folder, world):
+        import torch.distributed as dist
+        from torch.distributed import tensor as dt
+
+        from collectives_torch.interop import from_dtensor, to_dtensor
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = dist.FileStore(f"{folder}/store", 4)
+        dist.init_process_group("gloo", store=store, rank=world.rank, world_size=4)
+        line, square = dt.init_device_mesh("cpu", (4,)), dt.init_device_mesh("cpu", (2, 2))
+        whole = torch.arange(15.0).view(5, 3)
+        for pair in itertools.product([dt.Replicate(), dt.Shard(0), dt.Shard(1)], repeat=2):
+            mesh = compare(square, world, whole, pair).mesh
+        gradients(square, world, mesh)
+
+        x = compare(line, world, whole, [dt.Shard(0)])
+        assert str(x.placements) == "S[0, sizes=(2, 2, 1, 0)]"
+        with pytest.raises(UnsupportedError, match=r'redistribute\("S\[0, sizes=\(2, 2, 1, 0\)\]"'):
+            to_dtensor(x.redistribute("S[0]"), line)
+        with pytest.raises(MismatchError, match="same order"):
+            from_dtensor(to_dtensor(x, line), Mesh(4, group=world, ranks=[1, 2, 3, 0]))
+        dist.destroy_process_group()
+
+    collectives.launch(partial(run, tmp_path), 4, transport="shm", timeout=100)

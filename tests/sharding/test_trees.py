@@ -1,0 +1,206 @@
+"""Plans for trees: one call, bounded memory, and `out`."""
+
+import tracemalloc
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+
+import collectives
+from collectives import Mesh, ShardSpec, distribute, plan_redistribute
+from collectives.sharding import executor, team
+from tests.sharding.reference import (
+    assert_holds,
+    counting,
+    in_mesh_order,
+    on_ranks,
+    sharded,
+    values,
+)
+
+LEAVES = {
+    "gathered": (counting((6, 4), "float32"), "S[0], R", "R, R"),
+    "gathered too": (counting((3,), "int8"), "S[0], R", "R, R"),
+    "scattered": (counting((7, 2)), "P, R", "S[0, (1, 6)], R"),
+    "scattered otherwise": (counting((7, 2)), "P, R", "S[0, (5, 2)], R"),
+    "scattered evenly": (counting((7, 2)), "P, R", "S[0], R"),
+    "swapped": (counting((5, 7), "bfloat16"), "S[0], S[1]", "S[1], S[0]"),
+    "two steps": (counting((5, 7)), "P, S[1]", "R, R"),
+    "kept": (counting((4,)), "S[0], P", "S[0], P"),
+    "empty": (counting((0, 2)), "S[0], S[1]", "R, S[0]"),
+    "scalar": (counting(()), "P, P", "R, P"),
+}
+
+
+def specs(mesh, side):
+    return {
+        k: ShardSpec(leaf[0].shape, leaf[0].dtype, mesh, leaf[side]) for k, leaf in LEAVES.items()
+    }
+
+
+def blank(spec, device="numpy"):
+    """Strided, so that nothing may take it for dense."""
+    shapes = (spec.shard_shape(position) for position in spec.mesh.positions)
+    return [collectives.to_device(np.zeros((*s, 2), spec.dtype), device)[..., 0] for s in shapes]
+
+
+@pytest.mark.parametrize(
+    "ranks", [([0, 1, 2, 3],) * 2, ([0, 0, 1, 2],) * 2, ([0, 0, 1, 1], [3, 2, 1, 3])]
+)
+@pytest.mark.parametrize("into", [False, True])
+@pytest.mark.parametrize("limit", [8, 1 << 20])
+def test_a_tree_moves_in_one_call(ranks, into, limit, monkeypatch):
+    monkeypatch.setattr(executor, "BATCH_BYTES", 12 * limit)
+    monkeypatch.setattr(team, "BUCKET_BYTES", limit)
+
+    def run(world):
+        first, second = (Mesh((2, 2), group=world, ranks=each) for each in ranks)
+        source, target = specs(first, 1), specs(second, 2)
+        if world.rank % 2:
+            target = OrderedDict(reversed(target.items()))
+        move = plan_redistribute(source, target)
+        x = {key: sharded(whole, first, how) for key, (whole, how, _) in LEAVES.items()}
+        if not into:
+            y = move(x if first.positions else None)
+            assert type(y) is type(target) and list(y) == list(target)
+            return {key: each.shards for key, each in y.items()}
+        out = {key: blank(spec, "torch:cpu") for key, spec in target.items() if second.positions}
+        assert (move(x, out=out or None) is out) == bool(out)
+        return {key: list(map(values, out.get(key, []))) for key in target}
+
+    by_rank = on_ranks(run, 4)
+    for key, (whole, _, placements) in LEAVES.items():
+        shards = in_mesh_order([tree[key] for tree in by_rank], ranks[1])
+        assert_holds(shards, whole, (2, 2), placements)
+
+
+def test_leaves_with_the_same_step_share_a_call():
+    mesh = Mesh(2, ["numpy"] * 2)
+    x = [distribute(counting((n,)), mesh, "P") for n in range(50)]
+    move = plan_redistribute(x, [ShardSpec(each.shape, "int32", mesh, "R") for each in x])
+    with collectives.trace() as calls:
+        y = move(x)
+    assert [(call.operation, call.bytes) for call in calls] == [("all_reduce", move.bytes_moved)]
+    assert [each.shards[1].tolist() for each in y] == [list(range(1, n + 1)) for n in range(50)]
+
+
+def test_leaves_may_go_to_different_meshes():
+    def run(world):
+        trainer, *stages = (Mesh(1, group=world, ranks=[rank]) for rank in range(3))
+        source = [ShardSpec([2], "int32", trainer, "R")] * 2
+        move = plan_redistribute(source, [ShardSpec([2], "int32", each, "R") for each in stages])
+        y = move([counting((2,)), -counting((2,))] if world.is_main else None)
+        return [[shard.tolist() for shard in each.shards] for each in y]
+
+    assert on_ranks(run, 3) == [[[], []], [[[1, 2]], []], [[], [[-1, -2]]]]
+
+
+@pytest.mark.parametrize(("source", "target"), [("S[0]", "S[1]"), ("P", "S[1]")])
+def test_memory_on_the_way_is_bounded(source, target, monkeypatch):
+    monkeypatch.setattr(executor, "BATCH_BYTES", 1 << 20)
+    shapes = [(4096, 2048)] if source != "P" else [(512, 512)] * 32  # 32 MiB
+
+    def run(world):
+        meshes = [Mesh(2, group=world, ranks=ranks) for ranks in ([0, 1], [2, 3])]
+        ends = [
+            [ShardSpec(s, "f32", m, p) for s in shapes] for m, p in zip(meshes, (source, target))
+        ]
+        held = [np.full(s.shard_shape(), world.rank + 1, "f4") for s in ends[world.rank // 2]]
+        move = plan_redistribute(*ends)
+        world.barrier()
+        if world.is_main:
+            collectives.pool.release()
+            tracemalloc.start()
+        world.barrier()
+        move(held) if world.rank < 2 else move(None, out=held)
+        return np.unique(held[-1][:: shapes[0][0] // 2, -1]).tolist()
+
+    try:
+        results = on_ranks(run, 4)
+        assert tracemalloc.get_traced_memory()[1] < 12 << 20  # of all four ranks together
+    finally:
+        tracemalloc.stop()
+    assert results[2] == results[3] == ([3] if source == "P" else [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("S0, S1", "S1, S0"), ("P, R", "R, R"), ("R, R", "R, R")]
+)
+def test_out_may_be_the_input_or_another_leafs(source, target):
+    mesh, wholes = Mesh((2, 2), ["numpy"] * 4), [counting((4, 4)), -counting((4, 4))]
+    x = [sharded(whole, mesh, source) for whole in wholes]
+    move = plan_redistribute(x, [ShardSpec((4, 4), "int32", mesh, target)] * 2)
+    out = [x[1].shards, x[0].shards]
+    assert move(x, out=out) is out
+    for shards, whole in zip(out, wholes):
+        assert_holds(shards, whole, (2, 2), target)
+
+
+def test_a_none_in_out_asks_for_new_memory():
+    mesh = Mesh(2, ["numpy", "jax:cpu:0"])
+    x = {key: distribute(counting((3,)), mesh, "S[0]") for key in "ab"}
+    move = plan_redistribute(x, dict.fromkeys(x, ShardSpec([3], "int32", mesh, "R")))
+    given = np.zeros(3, np.int32)
+    y = move(x, out={"a": [given, None], "b": None})
+    assert y["a"].shards[0] is given
+    assert [shard.tolist() for each in y.values() for shard in each.shards] == [[1, 2, 3]] * 4
+
+
+def test_writing_live_parameters_is_seen_by_autograd():
+    mesh, weight = Mesh(1, ["torch:cpu"]), torch.nn.Parameter(torch.zeros(2))
+    x = distribute(np.ones(2, "f4"), Mesh(2, ["numpy"] * 2), "S[0]")
+    loss = weight.square().sum()
+    with torch.no_grad():
+        plan_redistribute(x, ShardSpec([2], "f32", mesh, "R"))(x, out=weight)
+    assert weight.tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+TIED = np.zeros(2, "f4")
+
+
+@pytest.mark.parametrize(
+    ("rank", "bad", "text"),
+    [
+        (2, {"b": np.zeros(3, "f4")}, r"out at \['b'\] of position 1: its shape is \(3,\)"),
+        (2, {"b": np.zeros(2, "f8")}, "its dtype is float64"),
+        (2, {"b": np.broadcast_to(np.float32(0), 2)}, "read-only"),
+        (2, {"b": torch.zeros(2, requires_grad=True)}, "no_grad"),
+        (2, {"a": TIED, "b": TIED}, "share memory"),
+        (2, {"c": np.zeros(2, "f4")}, r"out has a value at \['c'\], but the plan does not"),
+        (2, {"b": {}}, r"the plan has a tensor at \['b'\], but out lacks it"),
+        (0, {"b": None}, r"x at \['b'\] lacks a shard"),
+        (0, {"b": np.ones(5, "f4")}, r"is float32\[5\], but float32\[4\] \(R\) has float32\[4\]"),
+    ],
+)
+def test_a_fault_on_one_rank_stops_all_before_any_write(rank, bad, text):
+    def run(world):
+        meshes = Mesh(1, group=world, ranks=[0]), Mesh(2, group=world, ranks=[1, 2])
+        ends = [ShardSpec([4], "f32", *pair) for pair in zip(meshes, ("R", "S[0]"))]
+        move = plan_redistribute(*(dict.fromkeys("ab", spec) for spec in ends))
+        good = {key: np.ones(4, "f4") if world.is_main else np.zeros(2, "f4") for key in "ab"}
+
+        def call(tree):
+            return move(tree) if world.is_main else move(None, out=tree)
+
+        with pytest.raises(collectives.CollectiveError, match=f"redistribute: .*{text}"):
+            call(good | bad if world.rank == rank else good)
+        assert world.is_main or not good["a"].any()
+        call(good)
+        return good["b"].all()
+
+    assert all(on_ranks(run, 3))
+
+
+def test_a_tensor_that_the_plan_was_not_made_for():
+    mesh = Mesh(2, ["numpy"] * 2)
+    x, other = (distribute(counting((2, 2)), mesh, how) for how in ("P", "R"))
+    move = plan_redistribute(x, other)
+    for _ in range(2):
+        assert_holds(move(x).shards, counting((2, 2)), (2,), "R")
+    with pytest.raises(collectives.MismatchError, match=r"x is int32\[2, 2\] \(R\).*\(P\)"):
+        move(other)
+    with pytest.raises(collectives.ArgumentError, match="a list with a shard for each"):
+        move(counting((2, 2)))
