@@ -124,7 +124,7 @@ class Compiler:
         way_out = (
             "A Partial can only be passed on as it is: have the taker take R."
             if _layout(target).partial
-            else "Put the axes that split the rows first in both meshes."
+            else "Put the axes that split the rows first in both meshes, or go by way of R."
         )
         return MismatchError(
             f"{self._giver} cannot be joined to {taker}: no collectives lead from {self._place} to "

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from collectives.layers.places import Place, dims_named, respelled, scattered, stand_in
+from collectives.layers.places import Place, dims_named, respelled, scattered, settled, stand_in
 from collectives.sharding.planner import Transition, plan_steps
 
 # An exchange is routed anew for each shape, and a Partial of zeros is work for nothing.
@@ -39,6 +39,9 @@ def routes(source: Place, target: Place) -> Iterator[Route]:
         yield inward, outward
     if direct and not first:
         yield (direct,)
+    # Groups that are not runs of neighbours cannot scatter into the shares, but can all-reduce.
+    if (reduced := settled(source)) != source and (reducing := _direct(source, reduced)):
+        yield from ((reducing, *rest) for rest in routes(reduced, target))
 
 
 def cost(route: Route) -> float:

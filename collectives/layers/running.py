@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-from collectives.core.errors import MismatchError, UnsupportedError
+from collectives.core.errors import MismatchError, OutOfRangeError, UnsupportedError
 from collectives.core.request import Sizes
 from collectives.core.rules import split_sizes
 from collectives.core.specs import Tensor
@@ -94,7 +94,7 @@ def _slice(move: Transition, position: int) -> _Move:
         x = x[bounds[start] - bounds[origin] : bounds[stop] - bounds[origin]]
         for dim, cuts in columns.items():
             for parts, index in cuts:
-                sizes = split_sizes(x.shape[dim], parts)
+                sizes = split_sizes(_length(x, dim), parts)
                 x = x[(*[slice(None)] * dim, slice(sum(sizes[:index]), sum(sizes[: index + 1])))]
         return x
 
@@ -132,12 +132,18 @@ def _sizes(move: Transition, position: int) -> Callable[[Tensor, Sizes], Sequenc
     cuts = _new_cuts(move, dim, position)
 
     def in_turn(x: Tensor, bounds: Sizes) -> Sequence[int]:
-        sizes = [x.shape[dim]]
+        sizes = [_length(x, dim)]
         for parts, _ in cuts:
             sizes = [share for size in sizes for share in split_sizes(size, parts)]
         return sizes
 
     return in_turn
+
+
+def _length(x: Tensor, dim: int) -> int:
+    if dim >= len(x.shape):
+        raise OutOfRangeError(f"a placement splits dim {dim}, but the shape is {tuple(x.shape)}.")
+    return int(x.shape[dim])
 
 
 def _new_cuts(move: Transition, dim: int, position: int) -> list[tuple[int, int]]:
