@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
+BENCHMARKS ?= lists trees growth shm network redistribute layers weight_sync
 NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
-.PHONY: demo test soak lint install
+.PHONY: demo test soak bench package lint install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -14,6 +15,12 @@ test: install
 
 soak: install
 	$(BIN)/pytest -m soak
+
+bench: install
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+package: install
+	$(BIN)/python tests/package/check.py
 
 lint: install
 	$(BIN)/ruff check .
