@@ -106,23 +106,29 @@ struct BFloat16 {
   }
 };
 
+// Two registers are narrowed into one, since a load cannot be forwarded from two half stores.
 #if defined(__AVX512F__)
 inline Floats widen_halves(const char* from) {
   return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
 }
-inline void narrow_halves(char* to, Floats x) {
-  write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+inline void narrow_halves(char* to, Floats a, Floats b) {
+  __m256i low = _mm512_maskz_cvtps_ph(0xffff, a, _MM_FROUND_TO_NEAREST_INT);
+  __m256i high = _mm512_maskz_cvtps_ph(0xffff, b, _MM_FROUND_TO_NEAREST_INT);
+  write(to, _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(low), high, 1));
 }
 #elif defined(__F16C__)
 inline Floats widen_halves(const char* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
-inline void narrow_halves(char* to, Floats x) {
-  write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+inline void narrow_halves(char* to, Floats a, Floats b) {
+  write(to, _mm256_setr_m128i(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT),
+                              _mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT)));
 }
 #elif defined(__aarch64__)
 inline Floats widen_halves(const char* from) {
   return (Floats)vcvt_f32_f16(read<float16x4_t>(from));
 }
-inline void narrow_halves(char* to, Floats x) { write(to, vcvt_f16_f32((float32x4_t)x)); }
+inline void narrow_halves(char* to, Floats a, Floats b) {
+  write(to, vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)a), (float32x4_t)b));
+}
 #else
 typedef std::uint16_t Halves __attribute__((vector_size(kRegister / 2)));
 
@@ -135,7 +141,7 @@ inline Floats widen_halves(const char* from) {
   return (Floats)(bits | ((half & 0x8000u) << 16));
 }
 
-inline void narrow_halves(char* to, Floats x) {
+inline Halves narrowed(Floats x) {
   Words magnitude = (Words)x & 0x7fffffffu;
   Words normal = (magnitude - (112u << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
   // Floats near 0.5 are spaced as half's subnormals are, so this sum does the rounding.
@@ -143,7 +149,12 @@ inline void narrow_halves(char* to, Floats x) {
   Words half = magnitude < (113u << 23) ? subnormal : normal;
   half = magnitude >= (143u << 23) ? splat(0x7c00u) : half;
   half = magnitude > 0x7f800000u ? splat(0x7e00u) : half;
-  write(to, __builtin_convertvector(half | (((Words)x >> 16) & 0x8000u), Halves));
+  return __builtin_convertvector(half | (((Words)x >> 16) & 0x8000u), Halves);
+}
+
+inline void narrow_halves(char* to, Floats a, Floats b) {
+  write(to, narrowed(a));
+  write(to + sizeof(Halves), narrowed(b));
 }
 #endif
 
@@ -155,8 +166,7 @@ struct Float16 {
     b = widen_halves(from + kBytes / 2);
   }
   static void store(char* to, Floats a, Floats b) {
-    narrow_halves(to, one_nan<float>(a));
-    narrow_halves(to + kBytes / 2, one_nan<float>(b));
+    narrow_halves(to, one_nan<float>(a), one_nan<float>(b));
   }
 };
 
