@@ -76,14 +76,17 @@ class _Runner:
             callers = not jax.sharding.get_abstract_mesh().empty
             with _one_at_a_time, jax.set_mesh(self._mesh) if callers else contextlib.nullcontext():
                 result = self._program(members, *self._operands(weights))
+                results = self._taken_apart(result)  # while the devices work
                 if self._homes[0].on_host:
                     # XLA's CPU runtime deadlocks, then aborts, once some dozens are queued.
                     result.block_until_ready()
-            if self._places is None:
-                holders = [shard.device for shard in result.addressable_shards]
-                self._places = [holders.index(self._devices[i]) for i in self._call.receivers]
-            results = list(map(result.addressable_data, self._places))
             return [_local.reshape(x, ()) for x in results] if self._scalar_results else results
+
+    def _taken_apart(self, result: Array) -> list[Array]:
+        if self._places is None:
+            holders = [shard.device for shard in result.addressable_shards]
+            self._places = [holders.index(self._devices[i]) for i in self._call.receivers]
+        return list(map(result.addressable_data, self._places))
 
     def _shards(self, tensors: Sequence[Any]) -> list[Array]:
         shards = [
@@ -93,8 +96,8 @@ class _Runner:
             return [_local.reshape(shard, (1,)) for shard in shards]
         if len(self._shape) > 1:
             # JAX does not check that shards share a memory layout, and then adds wrong elements.
-            first, *others = (shard.format.layout for shard in shards)
-            if any(layout != first for layout in others):
+            first, *others = map(_layout, shards)
+            if others.count(first) < len(others):
                 return list(map(_local.copy, shards, self._homes))
         return shards
 
@@ -109,6 +112,13 @@ class _Runner:
 
 
 _runner = lru_cache(maxsize=256)(_Runner)
+
+
+def _layout(x: Any) -> object:
+    try:
+        return x._pjrt_layout  # what `format` wraps, at a twelfth of its cost
+    except (AttributeError, jax.errors.JaxRuntimeError):
+        return x.format.layout
 
 
 def _on_each_member(call: Call, x: Array, *weights: Array) -> Array:
