@@ -12,9 +12,9 @@ from collectives.core.request import Request
 from collectives.core.rules import piece_shape
 from collectives.core.specs import Tensor, TensorSpec
 from collectives.core.weights import Weights
-from collectives.groups.agreement import Agreement
-from collectives.groups.landing import Landing
-from collectives.groups.offers import Given, Terms, survey
+from collectives.groups.agreeing.agreement import Agreement
+from collectives.groups.agreeing.offers import Given, Terms, survey
+from collectives.groups.moving.landing import Landing
 from collectives.plugins.backend import Backend
 from collectives.plugins.local import Autograd, Local
 from collectives.plugins.registry import registry

@@ -12,14 +12,14 @@ from collectives.core.numbers import PYTHON
 from collectives.core.request import Request, parse_int, parse_list
 from collectives.core.specs import Device
 from collectives.groups import gradients
-from collectives.groups.agreement import require_equal
+from collectives.groups.agreeing.agreement import require_equal
+from collectives.groups.agreeing.offers import DefaultDevice, Terms, refuse_traced, survey
 from collectives.groups.connection import DEFAULT_TIMEOUT, Connection, parse_timeout
 from collectives.groups.lanes import Lane
 from collectives.groups.messages import Messages
-from collectives.groups.offers import DefaultDevice, Terms, refuse_traced, survey
+from collectives.groups.moving.trades import ByPeer, Trade
 from collectives.groups.operations import Operations, landing, submit
 from collectives.groups.session import Session
-from collectives.groups.trades import ByPeer, Trade
 from collectives.lists.tensors import to_device
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry

@@ -18,9 +18,8 @@ from collectives.core.errors import CollectiveError, GradientError, PeerError
 from collectives.core.specs import TensorSpec
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Reader
-from collectives.groups.connection import Connection
-from collectives.groups.frames import MAGIC, MOST_TEXT, check_length
-from collectives.groups.headers import (
+from collectives.groups.agreeing.frames import MAGIC, MOST_TEXT, check_length
+from collectives.groups.agreeing.headers import (
     Header,
     Note,
     Refusal,
@@ -29,10 +28,11 @@ from collectives.groups.headers import (
     reading,
     write_refusal,
 )
-from collectives.groups.landing import Landing, Outlet
+from collectives.groups.agreeing.offers import DefaultDevice, Given, Offers, Terms, numbers_among
+from collectives.groups.connection import Connection
 from collectives.groups.lanes import Lane
-from collectives.groups.offers import DefaultDevice, Given, Offers, Terms, numbers_among
-from collectives.groups.parcels import BYTE, SMALL_LEAF, Parcel, copy
+from collectives.groups.moving.landing import Landing, Outlet
+from collectives.groups.moving.parcels import BYTE, SMALL_LEAF, Parcel, copy
 from collectives.plugins.registry import registry
 
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sqIIQ")  # format, tag; lengths of header, note, small leaves

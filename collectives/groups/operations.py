@@ -9,8 +9,8 @@ from collectives.core.dtypes import as_dtype
 from collectives.core.errors import CollectiveError, add_context
 from collectives.core.reductions import ReduceOp, parse_op
 from collectives.core.request import Request, parse_int, parse_route, parse_sizes
+from collectives.groups.agreeing.offers import Terms
 from collectives.groups.lanes import Lane
-from collectives.groups.offers import Terms
 from collectives.groups.session import Session
 from collectives.plugins.devices import parse_device
 

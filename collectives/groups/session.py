@@ -10,10 +10,9 @@ from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, PeerError
 from collectives.core.operations import OPERATIONS
 from collectives.core.specs import Tensor
-from collectives.groups import frames
-from collectives.groups.connection import Connection
-from collectives.groups.frames import NO_PLAN, STAMP_BYTES
-from collectives.groups.headers import (
+from collectives.groups.agreeing import frames
+from collectives.groups.agreeing.frames import NO_PLAN, STAMP_BYTES
+from collectives.groups.agreeing.headers import (
     Header,
     Note,
     Refusal,
@@ -22,10 +21,11 @@ from collectives.groups.headers import (
     reading,
     write_refusal,
 )
-from collectives.groups.landing import Outlet
+from collectives.groups.agreeing.offers import DefaultDevice, Given, Offers, Terms
+from collectives.groups.connection import Connection
 from collectives.groups.lanes import Lane
-from collectives.groups.offers import DefaultDevice, Given, Offers, Terms
-from collectives.groups.plan import Plan
+from collectives.groups.moving.landing import Outlet
+from collectives.groups.moving.plan import Plan
 
 _Agreed = tuple[Plan, Sequence[Array], list[Tensor], Outlet | None, list[bytes] | None]
 

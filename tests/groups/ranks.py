@@ -3,7 +3,7 @@
 import numpy as np
 
 import collectives
-from collectives.groups.crew import Crew
+from collectives.groups.launching.crew import Crew
 
 DEADLINE = 60
 MIXED = ("torch:cpu", "jax:cpu:0", "numpy")

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import collectives
 from collectives import Declined, Group, Link, PeerError, PluginError, RouteError, Transport
 from collectives.core.request import Request
-from collectives.groups import frames, headers
-from collectives.groups.offers import Offer, Terms, survey
+from collectives.groups.agreeing import frames, headers
+from collectives.groups.agreeing.offers import Offer, Terms, survey
 from collectives.groups.threads import Hub, ThreadLink
 from collectives.testing import oracle
 from tests.groups.ranks import DEADLINE, assert_same, error_of, members

@@ -20,11 +20,11 @@ import _collectives_kernel as kernel
 from collectives.core.dtypes import Array, DType
 from collectives.core.errors import PeerError
 from collectives.core.reductions import ReduceOp
-from collectives.groups.frames import aligned
-from collectives.groups.headers import reading
+from collectives.groups.agreeing.frames import aligned
+from collectives.groups.agreeing.headers import reading
+from collectives.groups.moving.streams import FoldsPairs, PairFold
 from collectives.groups.shm.neighbours import Neighbours
 from collectives.groups.shm.segment import ALARM, ARRIVALS, EPITAPH_BYTES, Segment, create
-from collectives.groups.streams import FoldsPairs, PairFold
 from collectives.plugins.transport import Link, Parcels, named
 
 _FRAMES_BYTES = 512 << 10  # what a rank reads in all, when each puts its whole payload in its frame

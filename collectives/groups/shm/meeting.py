@@ -13,8 +13,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, PeerError
-from collectives.groups.frames import MAGIC
-from collectives.groups.headers import reading
+from collectives.groups.agreeing.frames import MAGIC
+from collectives.groups.agreeing.headers import reading
 from collectives.groups.shm.neighbours import Neighbours, mailbox, receive
 from collectives.groups.shm.segment import Segment, create
 from collectives.plugins.transport import Link, Meeting

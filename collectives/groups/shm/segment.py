@@ -9,7 +9,7 @@ import numpy as np
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError, UnsupportedError
-from collectives.groups.frames import aligned
+from collectives.groups.agreeing.frames import aligned
 
 ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
 EPITAPH_BYTES = 2048

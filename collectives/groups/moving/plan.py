@@ -18,15 +18,15 @@ from collectives.core.specs import Tensor, TensorSpec
 from collectives.core.weights import Weights
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Reader
-from collectives.groups import frames
-from collectives.groups.agreement import agree
+from collectives.groups.agreeing import frames
+from collectives.groups.agreeing.agreement import agree
+from collectives.groups.agreeing.headers import Header
+from collectives.groups.agreeing.notes import Tally
+from collectives.groups.agreeing.offers import Given
 from collectives.groups.gradients import Recording
-from collectives.groups.headers import Header
-from collectives.groups.landing import Landing, Outlet
-from collectives.groups.notes import Tally
-from collectives.groups.offers import Given
-from collectives.groups.streams import Stream
-from collectives.groups.whole import Whole, lay_out
+from collectives.groups.moving.landing import Landing, Outlet
+from collectives.groups.moving.streams import Stream
+from collectives.groups.moving.whole import Whole, lay_out
 from collectives.plugins.engine import Declined
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link, LinkRunner

@@ -12,13 +12,13 @@ from collectives.core.dtypes import Array
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, add_context
 from collectives.core.numbers import NUMBER_DTYPES, PYTHON, Number
 from collectives.core.specs import Device, Tensor, TensorSpec
-from collectives.groups.offers import Given, survey
+from collectives.groups.agreeing.offers import Given, survey
 from collectives.plugins.backend import Backend
 from collectives.plugins.registry import registry
 
 if TYPE_CHECKING:
     from collectives.calls.trees import Forest
-    from collectives.groups.outlines import Outline
+    from collectives.groups.agreeing.outlines import Outline
 
 # `Outputs` trusts leaves that are tied in every source. This one stands for the other ranks'.
 _ELSEWHERE = TensorSpec((), NUMBER_DTYPES[float], PYTHON)
@@ -79,7 +79,7 @@ class Landing:
             if given.out is not None and survey(given.out, "out")[2] is not None:
                 raise MismatchError("out is a tree, but the result is one tensor. Pass a tensor.")
             return ("x" if given.x is not None and given.structure is None else None), [0]
-        from collectives.groups.outlines import Outline, sketch
+        from collectives.groups.agreeing.outlines import Outline, sketch
 
         for name, structure in (("x", given.structure), ("out", survey(given.out, "out")[2])):
             if structure is not None:

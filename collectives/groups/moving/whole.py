@@ -9,7 +9,7 @@ from collectives.core.dtypes import Array
 from collectives.core.exchange import Exchange, Transfer, lower
 from collectives.core.weights import Weights
 from collectives.engines.host.program import Program
-from collectives.groups.frames import aligned
+from collectives.groups.agreeing.frames import aligned
 
 
 def lay_out(leaves: Sequence[Leaf], source: int, start: int) -> list[int]:

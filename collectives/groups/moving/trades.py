@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import MismatchError
-from collectives.groups.headers import Note
-from collectives.groups.parcels import SMALL_LEAF, Parcel
+from collectives.groups.agreeing.headers import Note
+from collectives.groups.moving.parcels import SMALL_LEAF, Parcel
 from collectives.plugins.transport import Link
 
 ByPeer: TypeAlias = Mapping[int, Sequence[Array]]

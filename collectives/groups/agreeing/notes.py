@@ -8,9 +8,9 @@ from collectives.core.numbers import PYTHON, Number, dtype_of_numbers, fold_numb
 from collectives.core.operations import OPERATIONS
 from collectives.core.rules import must_agree
 from collectives.core.weights import Weights, parse_weights
-from collectives.groups.agreement import Agreement, who_has_what
-from collectives.groups.headers import Header, Note
-from collectives.groups.offers import flags_among, numbers_among
+from collectives.groups.agreeing.agreement import Agreement, who_has_what
+from collectives.groups.agreeing.headers import Header, Note
+from collectives.groups.agreeing.offers import flags_among, numbers_among
 
 
 def stays_in_python(leaf: Leaf) -> bool:

@@ -22,13 +22,13 @@ import cloudpickle
 
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
 from collectives.groups.group import Group
-from collectives.groups.outcomes import DIED, Outcome, failed, perform
-from collectives.groups.shipping import sent_by_value_if_need_be
+from collectives.groups.launching.outcomes import DIED, Outcome, failed, perform
+from collectives.groups.launching.shipping import sent_by_value_if_need_be
 from collectives.plugins.transport import Meeting, Transport
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from collectives.groups.rank_processes import serve; serve(int(sys.argv[1]))"
+    "from collectives.groups.launching.rank_processes import serve; serve(int(sys.argv[1]))"
 )
 _LEAST_START_SECONDS = 120.0  # a short timeout is meant for calls, not for importing a framework
 _POLL_SECONDS = 0.2

@@ -13,8 +13,8 @@ from collectives.core.dtypes import Array, DType
 from collectives.core.exchange import Piece, lower
 from collectives.core.reductions import ReduceOp
 from collectives.core.weights import Weights
-from collectives.groups.frames import aligned
-from collectives.groups.parcels import BYTE, SMALL_LEAF, Parcel, copy, program, room
+from collectives.groups.agreeing.frames import aligned
+from collectives.groups.moving.parcels import BYTE, SMALL_LEAF, Parcel, copy, program, room
 from collectives.plugins.transport import Link
 
 Arrays: TypeAlias = Sequence[Array]

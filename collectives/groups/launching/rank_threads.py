@@ -11,7 +11,7 @@ from typing import Any
 
 from collectives.core.errors import PeerError
 from collectives.groups.group import Group
-from collectives.groups.outcomes import Outcome, perform
+from collectives.groups.launching.outcomes import Outcome, perform
 from collectives.groups.threads import Hub, ThreadLink
 
 _UNWIND_SECONDS = 0.5

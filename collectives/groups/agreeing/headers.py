@@ -19,7 +19,7 @@ from collectives.core.request import Request, parse_route
 from collectives.core.specs import Device, TensorSpec
 
 if TYPE_CHECKING:
-    from collectives.groups.outlines import Outline
+    from collectives.groups.agreeing.outlines import Outline
 
 _MOST_DIMS, _MOST_BYTES, _LONGEST_MESSAGE = 64, 1 << 62, 4000
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -107,7 +107,7 @@ def _read_header(text: bytes) -> Header | Refusal:
     specs = tuple(table[_count(index)] for index in indices)
     outline = None
     if sketch is not None:
-        from collectives.groups.outlines import Outline  # optree is slow to import
+        from collectives.groups.agreeing.outlines import Outline  # optree is slow to import
 
         outline = Outline(sketch)
     if len(specs) not in ((len(outline.positions),) if outline else (0, 1)):

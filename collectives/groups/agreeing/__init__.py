@@ -1,0 +1,1 @@
+"""How ranks find that they make the same call: each one's offer, its text, and the comparison."""
