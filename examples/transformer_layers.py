@@ -98,7 +98,7 @@ def weigh(xp, results, gates, tokens, experts):
 def routed_experts(xp, group, x, router, up, down):
     """Send each token to the ranks of its two experts, and add up what comes back."""
     experts, gates = top_two(xp, x, router)
-    order = np.argsort(experts := np.asarray(experts).ravel())
+    order = np.argsort(experts := np.asarray(experts, "i4").ravel())
     tokens, experts, held = order // 2, experts[order], len(up)
     sizes = np.bincount(experts // held, minlength=group.size)
     sent = {"x": pick(xp, x, tokens), "expert": experts % held}
