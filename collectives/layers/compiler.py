@@ -1,12 +1,11 @@
 """Turns stages into instructions, following the value and the residual apart. It is pure."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from collectives.core.errors import MismatchError
 from collectives.core.reductions import ReduceOp
 from collectives.layers.moves import Route, cost, routes
-from collectives.layers.places import Place, has_whole_rows, ranks_of, stand_in
+from collectives.layers.places import Place, has_whole_rows, ranks_of
 from collectives.layers.stages import Junction, Stage
 from collectives.sharding import Mesh
 from collectives.sharding.layout import Layout
@@ -42,7 +41,7 @@ class Compiler:
         self.residual = residual
         self._place, self._giver = takes, "the input"
         self._junctions: list[Junction] = []
-        self._value, self._residual = _layout(takes), _layout(residual) if residual else None
+        self._value, self._residual = takes._layout, residual._layout if residual else None
         if residual:
             _check_ranks(takes, "the input", residual, "the residual")
 
@@ -52,40 +51,41 @@ class Compiler:
             return
         self.bring_to(stage.takes, label)
         _check_ranks(stage.takes, f"what {label} takes", stage.gives, "what it gives")
-        self._place, self._giver, self._value = stage.gives, label, _layout(stage.gives)
+        self._place, self._giver, self._value = stage.gives, label, stage.gives._layout
         self._emit(stage)
 
     def bring_to(self, target: Place, taker: str) -> None:
         _check_ranks(self._place, self._giver, target, taker)
         if self._junctions:
-            meeting = self._meeting(target, taker)
-            self._move(meeting.residual, residual=True)
-            self._move(meeting.arriving)
-            self._meet(meeting.place)
-            self._move(meeting.leaving)
+            self._meet(target, taker)
         elif route := next(routes(self._place, target), None):
             self._move(route)
         else:
             raise self._unjoinable(target, taker)
 
-    def _meeting(self, target: Place, taker: str) -> _Meeting:
-        """On the best route that has one: where the residual moves least, then rows are fewest."""
-        for route in routes(self._place, target):
-            if meetings := list(self._meetings(route)):
-                return min(
-                    meetings, key=lambda each: (cost(each.residual), _layout(each.place).volumes[0])
-                )
-        raise self._unjoinable(target, taker)
+    def _meet(self, target: Place, taker: str) -> None:
+        """On the best route that can: where the residual moves least, then rows are fewest."""
+        meetings = next(filter(None, map(self._meetings, routes(self._place, target))), None)
+        if not meetings:
+            raise self._unjoinable(target, taker)
+        best = min(
+            meetings, key=lambda each: (cost(each.residual)[0], each.place._layout.volumes[0])
+        )
+        self._move(best.residual, residual=True)
+        self._move(best.arriving)
+        self._run_junctions(best.place)
+        self._move(best.leaving)
 
-    def _meetings(self, route: Route) -> Iterator[_Meeting]:
+    def _meetings(self, route: Route) -> list[_Meeting]:
+        meetings = []
         for legs, place in enumerate([self._place, *(leg.end for leg in route)]):
             if has_whole_rows(place):
-                fetch = next(routes(self.residual, place), None) if self.residual else ()
-                if fetch is not None:
-                    yield _Meeting(place, route[:legs], fetch, route[legs:])
+                fetch = next(routes(self.residual, place)) if self.residual else ()
+                meetings.append(_Meeting(place, route[:legs], fetch, route[legs:]))
+        return meetings
 
-    def _meet(self, place: Place) -> None:
-        self.residual, self._residual = place, _layout(place)
+    def _run_junctions(self, place: Place) -> None:
+        self.residual, self._residual = place, place._layout
         first, *others = self._junctions
         last = self.instructions[-1] if self.instructions else None
         if first.fused and last and _sums_the_value(last):
@@ -117,23 +117,15 @@ class Compiler:
         )
 
     def _unjoinable(self, target: Place, taker: str) -> MismatchError:
-        between = ""
-        if self._junctions:
-            between = f", with whole rows for {self._junctions[0].name!r} on the way"
-            between += f" and its residual coming from {self.residual}" if self.residual else ""
-        way_out = (
-            "A Partial can only be passed on as it is: have the taker take R."
-            if _layout(target).partial
-            else "Put the axes that split the rows first in both meshes, or go by way of R."
+        way = (
+            f", with whole rows for {self._junctions[0].name!r} on the way"
+            if self._junctions
+            else ""
         )
         return MismatchError(
             f"{self._giver} cannot be joined to {taker}: no collectives lead from {self._place} to "
-            f"{target}{between}. {way_out}"
+            f"{target}{way}. No collective makes a Partial, so put R in its place."
         )
-
-
-def _layout(place: Place) -> Layout:
-    return stand_in(place)._layout
 
 
 def _sums_the_value(instruction: Instruction) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError, add_context
-from collectives.core.request import parse_int
+from collectives.core.request import parse_int, parse_list
 from collectives.groups import Group
 from collectives.layers.places import Place
 from collectives.layers.stages import Stage
@@ -30,8 +30,11 @@ class ParallelMapping:
     """
 
     attention: Mesh
+    """Its axes are dp, cp and tp: the last varies fastest."""
     dense: Mesh
+    """Its axes are dp and tp."""
     moe: Mesh
+    """Its axes are dp, ep and tp."""
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class ParallelMapping:
     def ranks(self, layer: str, *axes: str, rank: int | None = None) -> tuple[int, ...]:
         """The ranks, in order, that differ from a rank only along `axes` (all by default)."""
         mesh, rank = self._mesh(layer), self._rank(rank)
-        mesh.coordinates(rank)
+        mesh.coordinates(rank)  # refuses what is no rank
         return next(line for line in mesh.lines(*_in_order(mesh, axes)) if rank in line)
 
     def group(self, layer: str, *axes: str) -> Group:
@@ -71,10 +74,12 @@ class ParallelMapping:
         assert group
         return group
 
-    def place(self, layer: str, over: str | Sequence[str] = "tp", partial: bool = False) -> Place:
+    def place(
+        self, layer: str, over: str | Sequence[str] = "tp", *, partial: bool = False
+    ) -> Place:
         """Tokens replicated, or a `partial` sum, `over` some axes, and split by the rest."""
         mesh = self._mesh(layer)
-        shared = _in_order(mesh, [over] if isinstance(over, str) else over)
+        shared = _in_order(mesh, [over] if isinstance(over, str) else parse_list(over, "over"))
         whole = "P" if partial else "R"
         return Place(mesh, [whole if axis in shared else "S[0]" for axis in range(len(mesh.shape))])
 
@@ -86,7 +91,9 @@ class ParallelMapping:
         name: str | None = None,
     ) -> Stage:
         """A stage whose ranks along `over` take the same tokens, and give terms of a sum."""
-        return Stage(fn, self.place(layer, over), self.place(layer, over, True), name or layer)
+        return Stage(
+            fn, self.place(layer, over), self.place(layer, over, partial=True), name or layer
+        )
 
     def _mesh(self, layer: str) -> Mesh:
         if not isinstance(layer, str) or layer not in _AXES:
@@ -107,6 +114,9 @@ class ParallelMapping:
 
 
 def _in_order(mesh: Mesh, axes: Sequence[str]) -> list[int]:
+    for axis in axes:
+        if not isinstance(axis, str):  # an index would count the mesh's axes, which are reversed
+            raise UnsupportedError(f"an axis must be a name such as 'tp', but is {axis!r}.")
     return sorted(map(mesh.axis, axes))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from collectives.calls.entry import entry_point
 from collectives.calls.tracing import CallRecord, Trace, active_traces, record
-from collectives.core.dtypes import accumulator
-from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError
+from collectives.core.dtypes import DType, accumulator
+from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, UnsupportedError
 from collectives.groups import Group
 from collectives.layers.norm_checks import (
     Member,
@@ -99,17 +99,27 @@ def _on_group(group: Group, x: Any, residual: Any, scale: Any, eps: Any, grad: s
         eps, specs = parse_eps(eps), describe(member)
     except CollectiveError as error:
         group._refuse(error)
-    # The collective is chosen from what all ranks share, which their devices are not.
-    dtype = specs.tensor.dtype
-    wide, stacked = accumulator(dtype), False
-    if dtype == wide or group.transport == "nccl":
-        total = group.all_reduce(x, grad=grad)
-    elif stacked := group.size <= _MOST_GATHERED:
-        total = group.all_gather(x, stack=True, grad=grad)
-    else:
-        total = group.all_reduce(x, grad=grad, dtype=wide)
+    try:
+        total, stacked = _sum_on_group(group, x, specs.tensor.dtype, grad)
+    except MismatchError as error:
+        error.add_note(
+            f"This rank's tensor is {specs.tensor.dtype}. The dtype decides which collective the "
+            "norm calls, so all ranks' must be the same."
+        )
+        raise
     results, way = finish(total, member, specs, eps, stacked)
     return [results], (specs,), [way]
+
+
+def _sum_on_group(group: Group, x: Any, dtype: DType, grad: str) -> tuple[Any, bool]:
+    """The sum, or its stacked terms. The choice rests on what all ranks share: not on devices."""
+    wide = accumulator(dtype)
+    if dtype == wide or group.transport == "nccl":
+        return group.all_reduce(x, grad=grad), False
+    if group.size <= _MOST_GATHERED:
+        return group.all_gather(x, stack=True, grad=grad), True
+    # Ranks compare keys, but not the dtypes that they cast from.
+    return group.all_reduce({str(dtype): x}, grad=grad, dtype=wide)[str(dtype)], False
 
 
 def _one_backend(specs: tuple[Specs, ...]) -> bool:

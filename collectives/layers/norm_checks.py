@@ -1,6 +1,6 @@
 """What the fused norm asks of its arguments."""
 
-import math
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Real
@@ -52,7 +52,7 @@ class Specs(NamedTuple):
 def parse_eps(eps: Any) -> float:
     if isinstance(eps, bool) or not isinstance(eps, float | Real):
         raise UnsupportedError(f"eps must be a number, but is {eps!r}.")
-    if not 0 <= float(eps) < math.inf:
+    if not 0 <= eps <= sys.float_info.max:
         raise ArgumentError(f"eps is {eps}, but must be finite and not negative.")
     return float(eps)
 
@@ -134,11 +134,21 @@ def _check(specs: Specs) -> None:
                 f"{wanted}."
             )
         if spec and spec.device is not tensor.device:
-            if spec.device.backend != tensor.device.backend or not (spec.traced or tensor.traced):
-                raise MismatchError(
-                    f"the {role} is on {spec.device}, but the tensor is on {tensor.device}. Move "
-                    "it there with collectives.to_device."
-                )
+            _check_elsewhere(role, spec, tensor)
+
+
+def _check_elsewhere(role: str, spec: TensorSpec, tensor: TensorSpec) -> None:
+    """A framework places what it traces, and a scale cannot be spread as rows are."""
+    if spec.device.backend == tensor.device.backend:
+        if spec.traced or tensor.traced or (role == "scale" and tensor.device.spread):
+            return
+    where = (
+        "spread in another way" if str(spec.device) == str(tensor.device) else f"on {spec.device}"
+    )
+    raise MismatchError(
+        f"the {role} is {where}, but the tensor is on {tensor.device}. Move it there with "
+        "collectives.to_device."
+    )
 
 
 def _text(spec: TensorSpec) -> str:

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import accumulate
-from typing import Any
+from functools import cached_property
 
 from collectives.core.errors import ArgumentError
-from collectives.core.request import Sizes, parse_sizes
-from collectives.core.rules import split_sizes
+from collectives.core.reductions import ReduceOp
+from collectives.layers.counts import share_bounds
 from collectives.sharding import Mesh, Partial, Placements, Replicate, Shard, ShardSpec
 from collectives.sharding.layout import Layout
-from collectives.sharding.placements import Placement, PlacementsLike
+from collectives.sharding.placements import Placement, PlacementsLike, partial_op
 from collectives.sharding.spec import check_count
 
 _ROWS = Shard(0)
@@ -22,8 +20,8 @@ _ROWS = Shard(0)
 class Place:
     """A mesh of ranks, and a placement along each of its axes. Dim 0 is the rows.
 
-    Each position has a share of the rows, in order, whose size may change from call to call.
-    Positions that hold the same rows hold the shares of them all.
+    The rows are cut into as many shares as there are positions, with sizes that may change from
+    call to call. `S[0]` deals out whole shares.
 
     >>> from collectives.layers import Place
     >>> place = Place(collectives.Mesh((2, 2)), "S[0], R")
@@ -54,9 +52,16 @@ class Place:
 
         `counts` is as in a call of a `Schedule`.
         """
-        start, stop = stand_in(self).slices(position)[0].indices(self.mesh.size)[:2]
+        self.mesh.coordinates(position)  # refuses what is no position
+        start, stop = self._layout.boxes[self.mesh.positions[0] if position is None else position][
+            0
+        ]
         bounds = share_bounds(counts, self.mesh.size)
         return slice(bounds[start], bounds[stop])
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return stand_in(self, dims_named(self))
 
     def __str__(self) -> str:
         return f"({self.placements}) on {self.mesh}"
@@ -66,37 +71,35 @@ def ranks_of(mesh: Mesh) -> tuple[int, ...]:
     return mesh.ranks or tuple(range(mesh.size))
 
 
-def share_bounds(counts: Any, positions: int) -> Sizes:
-    """Where each position's share of the rows starts, and where the last stops."""
-    plain = type(counts) in (list, tuple) and set(map(type, counts)) == {int}
-    return _bounds(tuple(counts) if plain else parse_sizes(counts, "counts"), positions)
-
-
-@lru_cache(maxsize=256)
-def _bounds(counts: Sizes, positions: int) -> Sizes:
-    if not parse_sizes(counts, "counts") or positions % len(counts):
-        raise ArgumentError(
-            f"there are {len(counts)} counts for {positions} ranks. Pass one for each rank, or "
-            "one for each of some equal runs of ranks, which then share its rows."
-        )
-    shares = (share for count in counts for share in split_sizes(count, positions // len(counts)))
-    return (0, *accumulate(shares))
-
-
 def dims_named(*places: Place) -> int:
     shards = (each for place in places for each in place.placements if isinstance(each, Shard))
     return 1 + max((shard.dim for shard in shards), default=0)
 
 
-def stand_in(place: Place, dims: int = 0) -> ShardSpec:
-    """The spec that is planned with. Each of its rows stands for one position's share."""
-    shape = (place.mesh.size,) * (dims or dims_named(place))
-    return ShardSpec(shape, "float32", place.mesh, place.placements)
+def stand_in(place: Place, dims: int) -> Layout:
+    """The layout that is planned with. Each of its rows stands for one share."""
+    logical = partial_op(place.placements) in (ReduceOp.ANY, ReduceOp.ALL)
+    shape, dtype = (place.mesh.size,) * dims, "bool" if logical else "int8"
+    return ShardSpec(shape, dtype, place.mesh, place.placements)._layout
 
 
-def scattered(mesh: Mesh) -> Place:
-    """Each position holds its own share. This is the same on all meshes of the same ranks."""
-    return Place(mesh, [_ROWS] * len(mesh.shape))
+def row_places(mesh: Mesh) -> list[Place]:
+    """Those in which ever more leading axes split the rows.
+
+    In the last, each position holds its own share. That is the same on all meshes of its ranks.
+    """
+    axes = len(mesh.shape)
+    return [Place(mesh, [_ROWS] * k + [Replicate()] * (axes - k)) for k in range(axes + 1)]
+
+
+def holds_rows(outer: Layout, inner: Layout) -> bool:
+    """Whether each position has under `outer` all the rows that it has under `inner`."""
+    (start, stop), (first, end) = outer.corners[:, 0].T, inner.corners[:, 0].T
+    return bool(((start <= first) & (end <= stop)).all())
+
+
+def same_rows(first: Layout, second: Layout) -> bool:
+    return holds_rows(first, second) and holds_rows(second, first)
 
 
 def has_whole_rows(place: Place) -> bool:

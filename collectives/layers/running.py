@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any, TypeAlias
 
-from collectives.core.errors import MismatchError, OutOfRangeError, UnsupportedError
+from collectives.core.errors import OutOfRangeError, UnsupportedError
 from collectives.core.request import Sizes
 from collectives.core.rules import split_sizes
 from collectives.core.specs import Tensor
 from collectives.groups import Group
 from collectives.layers.compiler import Instruction
+from collectives.layers.counts import row_check
 from collectives.layers.stages import Junction, Stage
 from collectives.sharding.layout import Layout
 from collectives.sharding.planner import Transition
@@ -18,17 +18,16 @@ from collectives.sharding.planner import Transition
 Pair: TypeAlias = tuple[Tensor, Tensor | None]  # the value and the residual
 Action: TypeAlias = Callable[[Tensor, Tensor | None, Sizes, tuple[Any, ...]], Pair]
 _Move: TypeAlias = Callable[[Tensor, Sizes], Tensor]
-_Check: TypeAlias = Callable[[Tensor, Sizes], None]
 
 
 def bind(instruction: Instruction, position: int) -> Action:
     value, _, work, move, mesh, moves_residual = instruction
     if isinstance(work, Stage):
-        return _stage(work.fn, row_check(value, position, f"the result of {work.name!r}"))
+        return _stage(work, value, position)
     # Making a subgroup waits for its members, so that is left until all are at this step.
     group: Any = move and mesh and cache(partial(mesh.subgroup, *move.axes))
     if isinstance(work, Junction):
-        return _junction(work, group, row_check(value, position, f"the result of {work.name!r}"))
+        return _junction(work, group, value, position)
     assert move
     run = _slice(move, position) if move.operation == "slice" else _call(move, position, group)
     if moves_residual:
@@ -36,30 +35,9 @@ def bind(instruction: Instruction, position: int) -> Action:
     return lambda x, residual, bounds, args: (run(x, bounds), residual)
 
 
-def row_check(layout: Layout, position: int, subject: str) -> _Check:
-    start, stop = layout.boxes[position][0]
+def _stage(stage: Stage, layout: Layout, position: int) -> Action:
+    fn, check = stage.fn, row_check(layout, position, f"the result of {stage.name!r}")
 
-    def check(x: Tensor, bounds: Sizes) -> None:
-        if row_count(x, subject) != bounds[stop] - bounds[start]:
-            shares = [after - before for before, after in pairwise(bounds)]
-            raise MismatchError(
-                f"{subject} has {x.shape[0]} rows at position {position}, which should hold "
-                f"{bounds[stop] - bounds[start]}: the shares {shares[start:stop]} of {shares}. "
-                "Pass the same counts on all ranks, and keep to the declared placements."
-            )
-
-    return check
-
-
-def row_count(x: Tensor, subject: str) -> int:
-    try:
-        return x.shape[0]  # type: ignore[no-any-return]
-    except (AttributeError, IndexError):
-        what = "has no dims" if hasattr(x, "shape") else f"is a {type(x).__name__}"
-        raise UnsupportedError(f"{subject} must be a tensor of rows, but {what}.") from None
-
-
-def _stage(fn: Callable[..., Tensor], check: _Check) -> Action:
     def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[Any, ...]) -> Pair:
         x = fn(x, *args)
         check(x, bounds)
@@ -68,18 +46,26 @@ def _stage(fn: Callable[..., Tensor], check: _Check) -> Action:
     return run
 
 
-def _junction(junction: Junction, group: Callable[[], Group] | None, check: _Check) -> Action:
+def _junction(
+    junction: Junction, group: Callable[[], Group] | None, layout: Layout, position: int
+) -> Action:
     fn, fused = junction.fn, junction.fused
+    check_value = row_check(layout, position, f"the value from {junction.name!r}")
+    check_residual = row_check(layout, position, f"the residual from {junction.name!r}")
 
     def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[Any, ...]) -> Pair:
         pair = fused(x, residual, group()) if fused and group else fn(x, residual)
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise UnsupportedError(
                 f"{junction.name!r} must return a tuple of the value and the residual, but gave a "
-                f"{type(pair).__name__}."
+                + (
+                    f"tuple of {len(pair)}."
+                    if isinstance(pair, tuple)
+                    else f"{type(pair).__name__}."
+                )
             )
-        check(pair[0], bounds)
-        check(pair[1], bounds)
+        check_value(pair[0], bounds)
+        check_residual(pair[1], bounds)
         return pair
 
     return run

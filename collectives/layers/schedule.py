@@ -2,24 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from collectives.calls.tracing import table
-from collectives.core.errors import (
-    ArgumentError,
-    CollectiveError,
-    MismatchError,
-    UnsupportedError,
-    add_context,
-)
+from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError, add_context
 from collectives.core.request import Sizes, parse_list
-from collectives.core.rules import split_sizes
 from collectives.layers.compiler import Compiler, Instruction
-from collectives.layers.places import Place, outline, ranks_of, settled, share_bounds, stand_in
-from collectives.layers.running import bind, row_check, row_count
+from collectives.layers.counts import gathered_bounds, own_bounds, row_check, share_bounds
+from collectives.layers.places import Place, outline, ranks_of, same_rows, settled
+from collectives.layers.running import bind
 from collectives.layers.stages import Junction, Stage, check_place
 
 
@@ -83,11 +74,13 @@ class Schedule:
         self.steps = tuple(map(_step, self._instructions))
 
         self._mesh, self._size = self.takes.mesh, self.takes.mesh.size
+        given, residual_given = self.takes._layout, (residual or self.takes)._layout
+        layouts = [layout for each in self._instructions for layout in (each.value, each.residual)]
+        self._keeps_rows = all(same_rows(given, x) for x in [residual_given, *layouts] if x)
         for position in self._mesh.positions:  # one, or none if the schedule is only for show
             self._actions = [bind(instruction, position) for instruction in self._instructions]
-            self._check_input = row_check(stand_in(self.takes)._layout, position, "the input")
-            residual_layout = stand_in(residual or self.takes)._layout
-            self._check_residual = row_check(residual_layout, position, "the residual")
+            self._check_input = row_check(given, position, "the input")
+            self._check_residual = row_check(residual_given, position, "the residual")
 
     def __call__(
         self, x: Any, *args: Any, counts: Sequence[int] | None = None, residual: Any = None
@@ -96,7 +89,8 @@ class Schedule:
 
         `args` go to every `Stage`. `counts`, the same on all ranks, has the number of rows in each
         rank's share; a shorter list has a total for each equal run of ranks, which they split as
-        `numpy.array_split` would. Without it, one more all_gather finds the counts out.
+        `numpy.array_split` would. Without it, the ranks that hold the same rows of the input
+        split those so, and a schedule in which rows change hands begins with an all_gather.
         """
         if not self._mesh.positions:
             raise ArgumentError(
@@ -105,10 +99,12 @@ class Schedule:
             )
         if (residual is None) != (self._residual is None):
             raise ArgumentError(
-                "a residual is passed to just those schedules that were compiled with residual=, "
-                f"which says where it lies. This one was compiled with residual={self._residual}."
+                f"this schedule was compiled with residual= at {self._residual}, so pass one."
+                if residual is None
+                else "a residual was passed, but this schedule was not compiled with residual=, "
+                "which says where it lies."
             )
-        bounds = share_bounds(self._learn_counts(x) if counts is None else counts, self._size)
+        bounds = self._find_bounds(x) if counts is None else share_bounds(counts, self._size)
         self._check_input(x, bounds)
         if residual is not None:
             self._check_residual(residual, bounds)
@@ -120,25 +116,17 @@ class Schedule:
                 raise
         return x, residual
 
-    def _learn_counts(self, x: Any) -> Sizes:
+    def _find_bounds(self, x: Any) -> Sizes:
+        if self._keeps_rows:
+            return own_bounds(x, self.takes._layout, self._mesh.positions[0])
         group = self._mesh.subgroup()
         assert group
-        held = group.all_gather(np.array([row_count(x, "the input")])).tolist()
-        spans = [box[0] for box in stand_in(self.takes)._layout.boxes]
-        holders = sorted(zip(spans, range(self._size)))
-        for (span, first), (next_span, second) in pairwise(holders):
-            if span == next_span and held[first] != held[second]:
-                raise MismatchError(
-                    f"the input has {held[first]} rows at position {first} and {held[second]} at "
-                    f"position {second}, but {self.takes} gives them the same rows."
-                )
-        blocks = {span: held[position] for span, position in holders}
-        return tuple(n for (a, b), rows in blocks.items() for n in split_sizes(rows, b - a))
+        return gathered_bounds(x, self.takes._layout, group)
 
     def __str__(self) -> str:
-        residual = outline(stand_in(self._residual)._layout) if self._residual else ""
+        residual = outline(self._residual._layout) if self._residual else ""
         rows = [("", "step", "groups", "value", "residual")]
-        rows.append(("", "input", "", outline(stand_in(self.takes)._layout), residual))
+        rows.append(("", "input", "", outline(self.takes._layout), residual))
         for index, (step, instruction) in enumerate(zip(self.steps, self._instructions)):
             residual = outline(instruction.residual) if instruction.residual else ""
             groups = _groups_text(step.groups)

@@ -19,7 +19,10 @@ EXPECTED = {
         [*regroup(PAIR, FOUR), *regroup(FOUR, PAIR), ("all_gather", "residual", PAIR), FUSED],
         [FUSED],
     ),
-    (4, 2): ([*regroup(FOUR, PAIR), *regroup(PAIR, FOUR), *regroup(FOUR, PAIR)], regroup(PAIR, FOUR)),
+    (4, 2): (
+        [*regroup(FOUR, PAIR), *regroup(PAIR, FOUR), *regroup(FOUR, PAIR)],
+        regroup(PAIR, FOUR),
+    ),
     (2, 2): ([FUSED] * 3, [FUSED]),
 }
 

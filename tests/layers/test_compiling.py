@@ -97,6 +97,10 @@ def test_context_parallel_ranks_keep_their_own_tokens():
         ("S[0], S[0]", "S[0], S[1]", ["all_to_all"]),
         ("R, R", "S[0], R", ["slice"]),
         ("R, S[0]", "R, R", ["all_gather"]),
+        ("S[0], S[0]", "S[1], R", ["all_gather", "all_to_all"]),
+        ("S[0], S[0]", "R, S[0]", ["all_gather", "slice"]),
+        ("P[any], R", "R, R", ["all_reduce"]),
+        ("P[xor], R", "S[0], R", ["reduce_scatter"]),
     ],
 )
 def test_other_placements(source, target, expected):
@@ -108,6 +112,12 @@ def test_other_placements(source, target, expected):
 def test_rows_that_a_rank_has_are_not_sent_to_it():
     places = {"takes": Place(Mesh((2, 4)), "S[0], R"), "gives": Place(Mesh((4, 2)), "S[0], R")}
     assert steps(Schedule([], **places)) == ["slice value"]
+
+
+def test_rows_that_a_rank_has_are_not_gathered_again():
+    mesh = Mesh((2, 2))
+    schedule = Schedule([], takes=Place(mesh, "S[0], R"), gives=Place(mesh, "R, R"))
+    assert steps(schedule) == ["all_gather value (0, 2)"]
 
 
 def test_only_a_sum_is_fused():
@@ -141,8 +151,7 @@ def test_a_place_is_a_value():
 @pytest.mark.parametrize(
     ("taken", "between", "message"),
     [
-        (Place(Mesh((2, 2)), "S[0], P"), [], "have the taker take R"),
-        (Place(Mesh((2, 2)), "R, S[0]"), [], "axes that split the rows first"),
+        (Place(Mesh((2, 2)), "S[0], P"), [], "No collective makes a Partial"),
         (Place(Mesh((2, 2)), "S[0], P"), [NORM], "whole rows for 'norm'"),
         (Place(Mesh(8), "S[0]"), [], "the same ranks"),
         (Place(Mesh(4, ranks=[1, 0, 2, 3]), "S[0]"), [], "in the same order"),
@@ -163,6 +172,7 @@ FAULTS = [
     (lambda: Place(Mesh(2, ["numpy"] * 2), "R"), ArgumentError, "launch"),
     (lambda: Place(Mesh(2, ranks=[0, 0]), "R"), ArgumentError, "a rank of its own"),
     (lambda: WHOLE.rows([1, 2, 3], 0), ArgumentError, "3 counts for 2 ranks"),
+    (lambda: WHOLE.rows([1, 2], 2), ArgumentError, "position is 2"),
     (lambda: WHOLE.rows([1, -2], 0), ArgumentError, "negative"),
     (lambda: WHOLE.rows([1, 2.0], 0), UnsupportedError, "integer"),
     (lambda: Stage(abs, "R"), UnsupportedError, "takes must be a Place"),

@@ -62,6 +62,10 @@ def test_questions_without_an_answer():
         mapping.stage("mlp", abs)
     with pytest.raises(ArgumentError, match="no axis named 'ep'"):
         mapping.place("dense", "ep")
+    with pytest.raises(UnsupportedError, match="over must be"):
+        mapping.place("dense", None)
+    with pytest.raises(UnsupportedError, match="a name such as 'tp', but is 0"):
+        mapping.ranks("dense", 0, rank=0)
     with pytest.raises(OutOfRangeError):
         mapping.ranks("dense", "tp", rank=4)
     with pytest.raises(ArgumentError, match="has no group"):
@@ -73,7 +77,11 @@ def test_questions_without_an_answer():
 def test_it_prints_as_the_call_that_makes_it():
     mapping = ParallelMapping(8, attention={"tp": 2}, moe={"ep": 4})
     again = eval(repr(mapping))
-    assert (again.attention, again.dense, again.moe) == (mapping.attention, mapping.dense, mapping.moe)
+    assert (again.attention, again.dense, again.moe) == (
+        mapping.attention,
+        mapping.dense,
+        mapping.moe,
+    )
 
 
 def test_each_rank_gets_its_groups(run_ranks):

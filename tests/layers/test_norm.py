@@ -120,6 +120,17 @@ def test_every_instruction_set_gives_the_bits_of_numpy(dtype, monkeypatch):
 
 
 @needs_kernel
+def test_subnormals_are_kept_in_a_thread_that_flushes_them():
+    x = np.full((1, 4), 1e-40, "f4")
+    torch.set_flush_denormal(True)
+    try:
+        _, added = all_reduce_rms_norm([x, x], None, [np.ones(4, "f4")] * 2)
+    finally:
+        torch.set_flush_denormal(False)
+    assert_bits(added[0], x + x)
+
+
+@needs_kernel
 def test_the_kernel_refuses_arrays_that_are_too_small():
     x, f32 = np.ones((2, 8), "f4"), norm_host.kernel.Element.float32
     with pytest.raises(ValueError, match="not of the size"):
@@ -167,6 +178,19 @@ def test_inside_jit_and_grad():
     given[0][0].requires_grad_()
     plain_torch(*given)[0][1].sin().sum().backward()
     np.testing.assert_allclose(got[0], given[0][0].grad, atol=1e-5)
+
+
+@pytest.mark.parametrize("axes", [("a", None), (None, "a")], ids=["rows", "columns"])
+def test_jax_arrays_that_are_spread_over_devices_stay_so(axes):
+    inputs, mesh = norm_inputs(2, (4, 6), "float32"), jax.sharding.Mesh(jax.devices()[:2], "a")
+    spread, whole = (jax.NamedSharding(mesh, jax.P(*spec)) for spec in (axes, ()))
+    tensors, residuals, scales = jax.device_put(inputs, [spread, spread, whole])
+    results = all_reduce_rms_norm(tensors, residuals, scales)
+    for got, expected in zip(results, reference_norm(*inputs)):
+        assert got[1].sharding.is_equivalent_to(spread, 2)
+        assert_rounded_once(got[1], expected[1], "float32")
+    with pytest.raises(MismatchError, match="the residual is spread in another way"):
+        all_reduce_rms_norm(tensors, jax.device_put(residuals, whole), scales)
 
 
 def on_chips(sim, inputs):
@@ -225,6 +249,7 @@ FAULTS = [
     (([], [], []), ArgumentError, "empty"),
     (([X], [X], [S], -1.0), ArgumentError, "eps is -1.0"),
     (([X], [X], [S], np.nan), ArgumentError, "eps is nan"),
+    (([X], [X], [S], 10**400), ArgumentError, "must be finite"),
     (([X], [X], [S], "1"), UnsupportedError, "eps must be a number"),
 ]
 

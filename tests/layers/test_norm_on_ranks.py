@@ -8,7 +8,7 @@ import collectives
 from collectives import ArgumentError, CollectiveError, MismatchError, UnsupportedError
 from collectives.layers import all_reduce_rms_norm
 from tests.layers.reference import norm_inputs
-from tests.support.members import MIXES, assert_bits, member, members, where
+from tests.support.members import MIXES, assert_bits, dtype_of, member, members, where
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -88,6 +88,17 @@ def test_one_ranks_mistake_is_an_error_on_all_and_the_group_goes_on(run_ranks, f
     for error, total in run_ranks(job, 3).results:
         assert isinstance(error, ArgumentError if fault == "eps" else MismatchError)
         assert total == 3
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("other", ["bfloat16", "float32"])
+def test_ranks_whose_dtypes_differ_get_an_error(run_ranks, size, other):
+    def job(world):
+        x = np.ones(4, dtype_of("float16" if world.rank else other))
+        with pytest.raises(MismatchError, match=f"This rank's tensor is {x.dtype}"):
+            all_reduce_rms_norm(x, x, x, group=world)
+
+    run_ranks(job, size)
 
 
 def test_arguments_that_belong_to_the_other_form():

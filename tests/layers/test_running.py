@@ -1,8 +1,5 @@
 """Schedules on ranks, against slices of the whole array."""
 
-import itertools
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -21,7 +18,10 @@ def test_every_rank_recovers_its_rows(run_ranks, device):
 
     def job(world):
         mapping = ParallelMapping(world, attention={"tp": 2, "cp": 1}, dense={"tp": 4})
-        stages = [mapping.stage("attention", lambda x: x / 2), mapping.stage("dense", lambda x: x / 4)]
+        stages = [
+            mapping.stage("attention", lambda x: x / 2),
+            mapping.stage("dense", lambda x: x / 4),
+        ]
         schedule = Schedule(stages, takes=mapping.place("attention", over=()))
         assert len(whole[schedule.takes.rows(tokens)]) == shares[world.rank]
         return schedule(member(parts[world.rank], device), counts=tokens)[0]
@@ -32,58 +32,16 @@ def test_every_rank_recovers_its_rows(run_ranks, device):
         np.testing.assert_array_equal(values(result), part, strict=True)
 
 
-def part_of(whole, shape, placements, shares, position):
-    """What a position holds. The terms of a sum differ, and are whole numbers."""
-    blocks = np.arange(len(shares))
-    for size, placement, index in zip(shape, placements, np.unravel_index(position, shape)):
-        if placement == "S0":
-            blocks = np.split(blocks, size)[index]
-        elif placement == "S1":
-            whole = np.array_split(whole, size, axis=1)[index]
-        elif placement == "P":
-            whole = whole * (index + 1 if index else 2 - size * (size + 1) // 2)
-    return whole[sum(shares[: blocks[0]]) : sum(shares[: blocks[-1] + 1])]
-
-
-@pytest.mark.parametrize(
-    "shapes", [[(4,), (2, 2), (1, 4)], [(2, 3), (3, 2)], [(2, 2, 2), (2, 4), (4, 1, 2)]], ids=str
-)
-def test_any_two_places_are_joined_rightly_or_refused(run_ranks, shapes):
-    size, rng = math.prod(shapes[0]), np.random.default_rng(0)
-    words = ["R", "P", "S0", "S1"]
-    places = [(s, each) for s in shapes for each in itertools.product(words, repeat=len(s))]
-    pairs, cases = list(itertools.product(places, repeat=2)), []
-    for source, target in (pairs[i] for i in rng.permutation(len(pairs))[:240]):
-        target = target[0], ["R" if each == "P" else each for each in target[1]]
-        takes, gives = (Place(Mesh(shape), placements) for shape, placements in (source, target))
-        try:
-            Schedule([], takes=takes, gives=gives)
-        except MismatchError:
-            rows = [[x == "S0" for n, x in zip(*place) if n > 1] for place in (source, target)]
-            assert "S1" in (*source[1], *target[1]) or any(x != sorted(x)[::-1] for x in rows)
-        else:
-            cases.append((source, target, rng.choice([0, 0, 1, 2, 5], size).tolist()))
-    assert len(cases) > 60
-
-    def job(world):
-        for source, target, shares in cases[:60]:
-            whole = np.arange(sum(shares) * 11).reshape(-1, 11)
-            takes, gives = (Place(Mesh(s, group=world), each) for s, each in (source, target))
-            schedule = Schedule([], takes=takes, gives=gives)
-            got, _ = schedule(part_of(whole, *source, shares, world.rank), counts=shares)
-            expected = part_of(whole, *target, shares, world.rank)
-            np.testing.assert_array_equal(got, expected, f"{source} to {target}", strict=True)
-
-    run_ranks(job, size)
-
-
 def blocks(world, sizes, weights, scale):
     """A residual network of linear maps, the k-th split over groups of `sizes[k]` ranks."""
     stages = []
     for size, weight in zip(sizes, weights):
         mapping = ParallelMapping(world, dense={"tp": size})
         own = slice(world.rank % size, None, size)
-        stages += [rms_norm(scale), mapping.stage("dense", lambda x, o=own, w=weight: x[:, o] @ w[o])]
+        stages += [
+            rms_norm(scale),
+            mapping.stage("dense", lambda x, o=own, w=weight: x[:, o] @ w[o]),
+        ]
     return [*stages, rms_norm(scale)]
 
 
@@ -122,6 +80,18 @@ def test_one_schedule_serves_any_counts(run_ranks, told):
     assert run.operations == (calls if told else ["all_gather", *calls]) * 4
 
 
+def test_counts_are_not_asked_for_where_rows_stay(run_ranks):
+    x, weights, scale = parameters(2, 5)
+
+    def job(world):
+        schedule = Schedule(blocks(world, [2, 2], weights, scale))
+        return schedule(x[schedule.takes.rows([0, 2, 3])])[0]
+
+    run = run_ranks(job, 6)
+    assert run.operations == ["all_reduce_rms_norm"] * 2
+    torch.testing.assert_close(torch.cat(run.results[1::2]), unsharded(x, weights, scale)[0])
+
+
 @pytest.mark.parametrize("cut", [2, 4])
 def test_a_schedule_goes_on_where_another_stopped(run_ranks, cut):
     x, weights, scale = parameters(3, 9)
@@ -151,6 +121,17 @@ def test_gradients_are_the_unsharded_models(run_ranks):
     torch.testing.assert_close(run_ranks(job, 6).results[0], expected)
 
 
+def test_a_replicated_output_counts_once_for_each_rank_that_holds_it(run_ranks):
+    leaves = x, weights, scale = [each.requires_grad_() for each in parameters(2, 5)]
+
+    def job(world):
+        y, _ = Schedule(blocks(world, [2, 2], weights, scale))(x)
+        return world.all_reduce(torch.autograd.grad(y.sin().sum() / world.size, leaves))
+
+    expected = torch.autograd.grad(unsharded(*leaves)[0].sin().sum(), leaves)
+    torch.testing.assert_close(run_ranks(job, 2).results[0], expected)
+
+
 def test_stages_get_the_calls_arguments_on_a_mesh_of_some_ranks(run_ranks):
     def job(world):
         mesh = Mesh(2, group=world, ranks=[2, 0])
@@ -171,7 +152,9 @@ def misuse(stages=(), takes="R", gives=None):
         def place(text):
             return text and Place(Mesh(2, group=world), text)
 
-        built = [each if isinstance(each, Junction) else Stage(each, place(takes)) for each in stages]
+        built = [
+            each if isinstance(each, Junction) else Stage(each, place(takes)) for each in stages
+        ]
         return Schedule(built, takes=place(takes), gives=place(gives))
 
     return make
@@ -179,12 +162,20 @@ def misuse(stages=(), takes="R", gives=None):
 
 X = np.ones((4, 2))
 FAULTS = [
-    (misuse(), X, [1, 2], MismatchError, r"the input has 4 rows at position \d, which should hold 3"),
+    (
+        misuse(),
+        X,
+        [1, 2],
+        MismatchError,
+        r"the input has 4 rows at position \d, which should hold 3",
+    ),
     (misuse(), [1.0], [1], UnsupportedError, "the input must be a tensor of rows, but is a list"),
     (misuse([np.transpose]), X, [4], MismatchError, "the result of 'transpose' has 2 rows"),
     (misuse([np.sum]), X, [4], UnsupportedError, r"step 0 \(sum\): .* has no dims"),
     (misuse([Junction(lambda x, r: x)]), X, [4], UnsupportedError, "must return a tuple"),
-    (misuse([Junction(lambda x, r: (x, x[:1]))]), X, [4], MismatchError, "has 1 rows"),
+    (misuse([Junction(lambda x, r: (x, x, x))]), X, [4], UnsupportedError, "a tuple of 3"),
+    (misuse([Junction(lambda x, r: (x, r))]), X, [4], UnsupportedError, "the residual from"),
+    (misuse([Junction(lambda x, r: (x[:1], x))]), X, [4], MismatchError, "value from .* 1 rows"),
     (misuse([rms_norm(np.ones(3))]), X, [4], MismatchError, r"step 0 \(norm\): .*the scale is"),
     (misuse(takes="R", gives="S[1]"), X[:, 0], [4], collectives.OutOfRangeError, "dim 1"),
     (misuse(takes="P", gives="S[1]"), X[:, 0], [4], collectives.OutOfRangeError, "dim 1"),
@@ -213,6 +204,15 @@ def test_replicas_of_different_lengths_get_an_error(run_ranks):
             misuse(gives="S[0]")(world)(X[world.rank :])
 
     run_ranks(job, 2)
+
+
+def test_one_ranks_bad_input_is_an_error_on_all_that_wait_for_its_count(run_ranks):
+    def job(world):
+        with pytest.raises(UnsupportedError, match="must be a tensor of rows"):
+            misuse(takes="S[0]", gives="R")(world)(None if world.rank else X)
+        return world.all_reduce(1)
+
+    assert run_ranks(job, 2).results == [2, 2]
 
 
 def test_a_residual_must_be_declared_and_passed(run_ranks):

@@ -8,6 +8,7 @@
 #include <memory>
 #include <stdexcept>
 
+#include "arithmetic.h"
 #include "interpreter.h"
 #include "rows.h"
 #include "threads.h"
@@ -74,6 +75,7 @@ void run_rows(NormRows* rows, const Norm& norm, size_t count, size_t traffic, si
   const size_t batch = std::max<size_t>(1, count / std::max<size_t>(1, traffic / kTrafficPerThread));
   std::atomic<size_t> next{0};
   auto work = [&] {
+    StandardArithmetic arithmetic;
     std::unique_ptr<Lanes[]> scratch(new Lanes[2 * (norm.width / kLanes + 1)]);
     for (size_t begin; (begin = next.fetch_add(batch)) < count;)
       rows(norm, begin, std::min(count, begin + batch), reinterpret_cast<char*>(scratch.get()));
