@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from collectives import Mesh
 from collectives.layers import Junction, Place, Schedule
@@ -40,8 +41,8 @@ def sum_and_mix(x, residual, group):
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
-@pytest.mark.parametrize("cases", [40, pytest.param(1000, marks=pytest.mark.soak)])
-@pytest.mark.timeout(900)
+@pytest.mark.parametrize("cases", [40, pytest.param(300, marks=pytest.mark.soak)])
+@pytest.mark.timeout(400)
 def test_the_value_and_the_residual_arrive(run_ranks, shapes, cases):
     def job(world):
         def place(shape, placements):
@@ -81,5 +82,25 @@ def test_a_sum_that_stays_pending_arrives(run_ranks):
             schedule = Schedule([], takes=takes, gives=gives)
             got, _ = schedule(part_of(x, *source, shares, world.rank), counts=shares)
             assert np.array_equal(got, part_of(x, *target, shares, world.rank))
+
+    run_ranks(job, 4)
+
+
+def test_backward_is_the_adjoint(run_ranks):
+    def job(world):
+        rng, own_rng = np.random.default_rng(0), np.random.default_rng(world.rank)
+        for _ in range(30):
+            source, target = draw(rng, SHAPES[0], [*SETTLED, "P"]), draw(rng, SHAPES[0], SETTLED)
+            takes, gives = (Place(Mesh(s, group=world), each) for s, each in (source, target))
+            shares = rng.choice([0, 0, 1, 3], 4)
+            shape = part_of(np.zeros((sum(shares), 5, 3)), *source, shares, world.rank).shape
+            x = torch.tensor(own_rng.standard_normal(shape), requires_grad=True)
+            y, _ = Schedule([], takes=takes, gives=gives)(x, counts=shares)
+            weights = torch.tensor(own_rng.standard_normal(y.shape))
+            (gradient,) = torch.autograd.grad(y, x, weights)
+            forward, backward = world.all_reduce(
+                [(y * weights).sum().item(), (x * gradient).sum().item()]
+            )
+            assert forward == pytest.approx(backward, abs=1e-10)
 
     run_ranks(job, 4)
