@@ -52,9 +52,8 @@ class Connection:
         """End the connection, since `error` left the ranks out of step."""
         if isinstance(error, PeerError):
             self._end(PeerError(str(error), error.ranks))
-            if self.ranks != tuple(range(len(self.ranks))):
-                error.args = (f"{error} This group holds world ranks {list(self.ranks)}.",)
-                error.ranks = self._in_world(error)
+            in_world = self._in_world(error)
+            error.args, error.ranks = in_world.args, in_world.ranks
         else:
             self.close(error)
 
@@ -68,13 +67,17 @@ class Connection:
         text = f"rank {rank} failed with {type(cause).__name__}: {cause}".removesuffix(": ")
         return self._end(PeerError(text, culprits or [rank]))
 
-    def _in_world(self, error: PeerError) -> tuple[int, ...]:
-        return tuple(self.ranks[rank] for rank in error.ranks if 0 <= rank < len(self.ranks))
+    def _in_world(self, error: PeerError) -> PeerError:
+        """A link's error names positions in the group, and its caller's world ranks."""
+        if self.ranks == tuple(range(len(self.ranks))):
+            return error
+        ranks = [self.ranks[rank] for rank in error.ranks if 0 <= rank < len(self.ranks)]
+        return PeerError(f"{error} This group holds world ranks {list(self.ranks)}.", ranks)
 
     def _end(self, failure: PeerError | None) -> None:
         with self._lock:
             if self.ended:
                 return
-            self._failure = failure and PeerError(str(failure), self._in_world(failure))
+            self._failure = failure and self._in_world(failure)
             self.ended = True
         self.link.close(failure)

@@ -2,37 +2,35 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from concurrent.futures import wait
 from functools import partial
 from typing import Any, NoReturn, Self
 
 from collectives.calls.entry import entry_point
-from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
+from collectives.core.errors import ArgumentError, OutOfRangeError, PeerError, UnsupportedError
 from collectives.core.numbers import PYTHON
 from collectives.core.request import Request, parse_int, parse_list
-from collectives.core.specs import Device
+from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.groups import gradients
 from collectives.groups.agreeing.agreement import require_equal
 from collectives.groups.agreeing.offers import DefaultDevice, Terms, refuse_traced, survey
 from collectives.groups.connection import DEFAULT_TIMEOUT, Connection, parse_timeout
-from collectives.groups.lanes import Lane
+from collectives.groups.lanes import Lanes
 from collectives.groups.messages import Messages
 from collectives.groups.moving.trades import ByPeer, Trade
-from collectives.groups.operations import Operations, landing, submit
+from collectives.groups.operations import Operations, optional_device
 from collectives.groups.session import Session
-from collectives.lists.tensors import to_device
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link
 
-_BARRIER, _SEND, _RECV = (Terms(Request(name)) for name in ("barrier", "send", "recv"))
+_BARRIER = Terms(Request("barrier"))
 
 
 class Group(Operations):
-    """Ranks that make the same calls in the same order. Get one from `launch` or `connect`.
+    """Ranks that make the same calls in the same order.
 
-    `rank`, `root`, `src` and `dst` are positions in this group. `ranks`, `in` and a `PeerError`'s
-    `ranks` are world ranks.
+    Get one from `launch`, `init`, `connect` or `wrap`. `rank`, `root`, `src` and `dst` are
+    positions in this group. `ranks`, `in` and a `PeerError`'s `ranks` are world ranks.
     """
 
     def __init__(
@@ -50,8 +48,9 @@ class Group(Operations):
         self._kept: dict[tuple[int, ...], Group] = {}
         self._link = link
         self._connection = Connection(link, transport, parse_timeout(timeout), ranks)
-        self._session = Session(self._connection, self._default)
-        self._messages = Messages(self._connection, self._default)
+        self._lanes = Lanes()
+        self._session = Session(self._connection, self._default, self._lanes.collectives)
+        self._messages = Messages(self._connection, self._default, self._lanes)
 
     @property
     def rank(self) -> int:
@@ -114,21 +113,14 @@ class Group(Operations):
     @entry_point
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
-
-        def meet() -> None:
-            self._session.run(lambda: _BARRIER, None, None, True)
-
-        return _in_lane(self._session.lane, "barrier", meet, async_op)
+        return self._call("barrier", lambda: _BARRIER, None, None, async_op)
 
     @entry_point
     def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Give `x` to the `recv` of `dst` that has this tag. It may block until then."""
         dst, tag = self._peer(dst, "dst"), _tag(tag)
-
-        def send() -> None:
-            self._messages.send(lambda: _SEND, x, dst, tag)
-
-        return _in_lane(self._messages.lane("send", dst), "send", send, async_op)
+        lane, work = self._lanes.to(dst), partial(self._messages.send, x, dst, tag)
+        return lane.submit("send", work) if async_op else lane.run(work)
 
     @entry_point
     def recv(
@@ -136,12 +128,9 @@ class Group(Operations):
     ) -> Any:
         """The oldest value that `src` has sent with this tag, whatever its shape and keys."""
         src, tag = self._peer(src, "src"), _tag(tag)
-        terms = _RECV._replace(device=landing(device))
-
-        def recv() -> Any:
-            return self._messages.recv(lambda: terms, out, src, tag)
-
-        return _in_lane(self._messages.lane("recv", src), "recv", recv, async_op)
+        work = partial(self._messages.recv, out, src, tag, optional_device(device))
+        lane = self._lanes.coming_from(src, tag)
+        return lane.submit("recv", work) if async_op else lane.run(work)
 
     def _peer(self, value: Any, name: str) -> int:
         peer = parse_int(value, name)
@@ -159,11 +148,9 @@ class Group(Operations):
         """
         tensors, specs, structure = survey(x, "x")
         refuse_traced(specs)
+        tied = gradients.replicate(self._session, tensors)
         leaves = [
-            tensor
-            if spec.needs_gradient or spec.device is PYTHON
-            else to_device(tensor, spec.device)
-            for tensor, spec in zip(gradients.replicate(self._session, tensors), specs)
+            each if spec.needs_gradient else _copy(each, spec) for each, spec in zip(tied, specs)
         ]
         if structure is None:
             return leaves[0] if leaves else None
@@ -171,12 +158,15 @@ class Group(Operations):
 
         return unflatten(structure, leaves, like=x)
 
+    @entry_point
     def synchronize(self, x: Any = None) -> None:
         """Wait for this rank's non-blocking calls in the group, then for work on its devices.
 
-        Those are the default device, and the devices of the tensors in `x`. No rank is waited for.
+        Those are the default device, and the devices of the tensors in `x`. It raises the first
+        error of those calls that no future has been asked for.
         """
-        self._drain()
+        self._lanes.drain()
+        _raise_first(self._lanes.take_errors())
         for device in {self.device, *(spec.device for spec in survey(x, "x")[1])}:
             if backend := registry.wake().backends.get(device.backend):
                 backend.synchronize(device)
@@ -216,13 +206,13 @@ class Group(Operations):
 
     def _poll(self, name: str, values: Callable[[], Iterable[int | None]]) -> Any:
         """A call that carries some integers from each rank, and gives all ranks' notes."""
-        return self._session.call(lambda: Terms(Request(name), values=tuple(values())), None)
+        return self._session.lane.run(self._session.poll, name, values)
 
     def _subgroup(self, positions: tuple[int, ...]) -> "Group":
         self._made[positions] += 1
         name = f"{'-'.join(map(str, positions))}.{self._made[positions]}"
         make = partial(self._link.subgroup, positions, name, self.timeout)
-        link = self._session.lane.run(partial(self._connection.in_step, make))
+        link = self._session.lane.run(self._connection.in_step, make)
         world, ranks = self._world, tuple(self.ranks[position] for position in positions)
         group = Group(link, self.transport, self.timeout, (world, ranks))
         world._subgroups = [each for each in world._subgroups if not each._connection.ended]
@@ -251,7 +241,7 @@ class Group(Operations):
         trade = Trade(self._link, sends, receives)
 
         def run() -> None:
-            rounds = trade.rounds(self._poll("redistribute", trade.summary))
+            rounds = trade.rounds(self._session.poll("redistribute", trade.summary))
             self._connection.in_step(lambda: trade.run(rounds, self.timeout))
 
         self._session.lane.run(run)
@@ -259,38 +249,50 @@ class Group(Operations):
     def close(self) -> None:
         """Finish this rank's non-blocking calls and leave. The world takes its subgroups along.
 
-        It waits for no other rank. One that still counts on this rank gets a `PeerError`.
+        It raises as `synchronize` does. A rank that still counts on this one gets a `PeerError`.
         """
-        self._leave(None)
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._leave(error)
+        if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+            error = None
+        unheard = self._leave(error)
+        if error is None:
+            _raise_first(unheard)
 
-    def _lanes(self) -> list[Lane]:
-        return [self._session.lane, *self._messages.lanes.values()]
-
-    def _drain(self) -> None:
-        pending = (lane.last for lane in self._lanes())
-        wait([each for each in pending if each and each not in self._messages.refusals])
-
-    def _leave(self, cause: BaseException | None) -> None:
-        groups = [*self._subgroups, self]
+    def _leave(self, cause: BaseException | None) -> list[BaseException]:
+        """Returns the errors of non-blocking calls that would be news to the caller."""
+        groups, unheard = [*self._subgroups, self], []
         try:
             for group in groups if cause is None else ():
-                group._drain()
+                group._lanes.drain()
         finally:
             for group in groups:
                 group._connection.close(cause)
+        echoes = PeerError if any(group._lanes.heard_of_failure for group in groups) else ()
         for group in groups:
-            for lane in group._lanes():
-                lane.close()
+            group._lanes.close()
+            unheard += [each for each in group._lanes.take_errors() if not isinstance(each, echoes)]
+        return unheard
 
 
-def _in_lane(lane: Lane, name: str, work: Callable[[], Any], async_op: bool) -> Any:
-    return submit(lane, name, work) if async_op else lane.run(work)
+def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    if spec.device is PYTHON:
+        return tensor
+    backend = registry.catalog.backends[spec.device.backend]
+    if backend.local:
+        return backend.local.copy(tensor, spec.device)
+    return backend.from_host(backend.to_host(tensor).copy(), spec.device)
+
+
+def _raise_first(unheard: list[BaseException]) -> None:
+    if unheard:
+        others = f" {len(unheard) - 1} more failed after it." if unheard[1:] else ""
+        unheard[0].add_note(f"It was a non-blocking call, and nobody asked its future.{others}")
+        raise unheard[0]
 
 
 def _tag(value: Any) -> int:

@@ -1,16 +1,14 @@
 """The collective operations as one rank calls them. `Group` adds who the ranks are."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from collectives.calls.entry import entry_point
 from collectives.core.dtypes import as_dtype
-from collectives.core.errors import CollectiveError, add_context
 from collectives.core.reductions import ReduceOp, parse_op
 from collectives.core.request import Request, parse_int, parse_route, parse_sizes
+from collectives.core.specs import Device
 from collectives.groups.agreeing.offers import Terms
-from collectives.groups.lanes import Lane
 from collectives.groups.session import Session
 from collectives.plugins.devices import parse_device
 
@@ -27,8 +25,8 @@ class Operations:
     def _call(self, name: str, terms: Callable[[], Terms], x: Any, out: Any, async_op: bool) -> Any:
         session = self._session
         if async_op:
-            return submit(session.lane, name, lambda: session.run(terms, x, out, False))
-        return session.call(terms, x, out)
+            return session.lane.submit(name, session.run, terms, x, out, False)
+        return session.lane.run(session.run, terms, x, out, True)
 
     @entry_point
     def all_reduce(
@@ -198,7 +196,9 @@ class Operations:
         """
 
         def terms() -> Terms:
-            return Terms(_move("broadcast", dtype, route, root=root), device=landing(device))
+            return Terms(
+                _move("broadcast", dtype, route, root=root), device=optional_device(device)
+            )
 
         return self._call("broadcast", terms, x, out, async_op)
 
@@ -220,7 +220,7 @@ class Operations:
 
         def terms() -> Terms:
             request = _move("scatter", dtype, route, False, sizes, split_dim=dim, root=root)
-            return Terms(request, device=landing(device))
+            return Terms(request, device=optional_device(device))
 
         return self._call("scatter", terms, x, out, async_op)
 
@@ -244,18 +244,7 @@ class Operations:
         return self._call("shift", terms, x, out, async_op)
 
 
-def submit(lane: Lane, name: str, work: Callable[[], Any]) -> "Future[Any]":
-    def named() -> Any:
-        try:
-            return work()
-        except CollectiveError as error:
-            add_context(error, name)
-            raise
-
-    return lane.submit(named)
-
-
-def landing(device: Any) -> Any:
+def optional_device(device: Any) -> Device | None:
     return None if device is None else parse_device(device)
 
 

@@ -1,6 +1,6 @@
 """The path of a collective on one rank: describe, agree, move, deliver."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ from collectives.calls.tracing import active_traces, record
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, PeerError
 from collectives.core.operations import OPERATIONS
+from collectives.core.request import Request
 from collectives.core.specs import Tensor
 from collectives.groups.agreeing import frames
 from collectives.groups.agreeing.frames import NO_PLAN, STAMP_BYTES
@@ -44,27 +45,27 @@ class Session:
     headers, make or look up the plan, and send another frame, with the plan or with a refusal.
     """
 
-    def __init__(self, connection: Connection, default: DefaultDevice) -> None:
+    def __init__(self, connection: Connection, default: DefaultDevice, lane: Lane) -> None:
         self._connection, self._link = connection, connection.link
         self._offers = Offers(self._link.rank, self._link.size, default)
         self._plans: BoundedCache[Plan] = BoundedCache()
         self._calls = self._replicates = 0
-        self.lane = Lane()
+        self.lane = lane
 
     def call(self, terms: Callable[[], Terms], x: Any, out: Any = None) -> Any:
         """`terms` parses the arguments. It is called here, so that its errors reach all ranks."""
-        lane = self.lane
-        if lane.last:
-            lane.settle()
-        with lane.turn:
-            return self.run(terms, x, out, True)
+        return self.lane.run(self.run, terms, x, out, True)
+
+    def poll(self, name: str, values: Callable[[], Iterable[int | None]]) -> Any:
+        """For whoever holds the lane's turn: all ranks' notes, each with some integers."""
+        return self.run(lambda: Terms(Request(name), values=tuple(values())), None, None, True)
 
     def count_replicate(self) -> int:
         self._replicates += 1
         return self._replicates
 
     def run(self, terms: Callable[[], Terms], x: Any, out: Any, blocking: bool) -> Any:
-        """For whoever holds the lane's turn. A call without tensors gives the ranks' notes."""
+        """For whoever holds the lane's turn. A poll gives the ranks' notes."""
         connection, start = self._connection, perf_counter()
         if connection.ended:
             raise connection.refusal()

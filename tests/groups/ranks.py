@@ -1,5 +1,7 @@
 """Long-lived ranks for tests, and what their functions share. It imports no framework."""
 
+import time
+
 import numpy as np
 
 import collectives
@@ -71,3 +73,10 @@ def error_of(call, kind=collectives.CollectiveError):
 
 def assert_usable(world):
     assert world.all_reduce(world.rank) == sum(range(world.size))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

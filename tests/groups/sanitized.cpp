@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "barrier.h"
 #include "counter.h"
 #include "pair.h"
 #include "transfer.h"
@@ -34,10 +35,16 @@ void wait(Counter& counter, size_t target, size_t rank) {
   while (!counter.wait(target, rank % 2 ? 0us : 20us, 600s)) {}
 }
 
-void barrier(Counter& arrivals, size_t round, size_t size, size_t rank) {
-  arrivals.add((round + 1) * size);
-  wait(arrivals, (round + 1) * size, rank);
-}
+struct Meeting {
+  size_t size;
+  Counter alarm{}, arrivals{}, rounds[8]{};
+
+  void meet(size_t round, size_t rank) {
+    const Barrier barrier{alarm, arrivals, rounds[rank], size};
+    expect(barrier.arrive(round), "no alarm");
+    wait(arrivals, barrier.full(round), rank);
+  }
+};
 
 char* bytes(Ints& ints) { return reinterpret_cast<char*>(ints.data()); }
 
@@ -48,13 +55,13 @@ Ints counting(size_t length, std::uint32_t from) {
 }
 
 void rounds_through_two_slots(size_t size) {
-  Counter arrivals{};
+  Meeting meeting{size};
   std::vector<size_t> slots(2 * size);
   on_threads(size, [&](size_t rank) {
     for (size_t round = 0; round < 3000; ++round) {
       size_t* half = &slots[round % 2 * size];
       half[rank] = round + rank;
-      barrier(arrivals, round, size, rank);
+      meeting.meet(round, rank);
       for (size_t peer = 0; peer < size; ++peer) expect(half[peer] == round + peer, "rounds");
     }
   });
@@ -78,27 +85,28 @@ void messages_through_two_boxes() {
   });
 }
 
-// As in a reduce_scatter, where each rank has a share of its own length.
-void fold_between_two(const Loops& loops, size_t first, size_t second) {
-  Counter arrivals{};
-  std::vector<Ints> slots(4, Ints(PairFold::kChunk / 4));
-  const size_t lengths[] = {first, second};
+// As in a reduce_scatter, where each rank has a share of its own length. Folds follow each other
+// with no barrier between them, as a call's stages do.
+void folds_between_two(const Loops& loops) {
+  constexpr size_t kInts = PairFold::kChunk / 4;
+  Meeting meeting{2};
+  std::vector<Ints> slots(4, Ints(kInts));
   on_threads(2, [&](size_t rank) {
-    Ints sent = counting(lengths[1 - rank], 7), term = counting(lengths[rank], 1);
-    const PairFold pair{loops,
-                        loops.fold(Element::u32, Op::sum, false),
-                        rank,
-                        {{bytes(slots[0]), bytes(slots[1])}, {bytes(slots[2]), bytes(slots[3])}},
-                        {bytes(sent), 4 * sent.size()},
-                        {bytes(term), 4 * term.size()},
-                        bytes(term)};
-    const DefaultFloats floats;
-    pair.begin(0);
-    for (size_t round = 0; round * PairFold::kChunk < 4 * std::max(first, second); ++round) {
-      barrier(arrivals, round, 2, rank);
-      pair.advance(round, round * PairFold::kChunk);
+    size_t round = 0;
+    for (size_t first : {size_t{0}, size_t{1}, kInts, kInts + 1, 3 * kInts + 3, 2 * kInts + 9}) {
+      const size_t lengths[] = {first, 20001};
+      Ints sent = counting(lengths[1 - rank], 7), term = counting(lengths[rank], 1);
+      const PairFold pair{loops,
+                          loops.fold(Element::u32, Op::sum, false),
+                          rank,
+                          {bytes(slots[round % 2 * 2]), bytes(slots[round % 2 * 2 + 1])},
+                          {bytes(sent), 4 * sent.size()},
+                          {bytes(term), 4 * term.size()},
+                          bytes(term)};
+      round = pair.run(round, 4 * std::max(lengths[0], lengths[1]),
+                       [&](size_t each) { meeting.meet(each, rank); });
+      for (size_t i = 0; i < term.size(); ++i) expect(term[i] == 2 * i + 8, "a fold of two");
     }
-    for (size_t i = 0; i < term.size(); ++i) expect(term[i] == 2 * i + 8, "a fold of two");
   });
 }
 
@@ -136,7 +144,7 @@ int main() {
   for (size_t size : {2, 3, 8}) rounds_through_two_slots(size);
   messages_through_two_boxes();
   for (const Loops* loops : runnable_variants()) {
-    for (size_t length : {0, 1, 16384, 16385, 100003}) fold_between_two(*loops, length, 40001);
+    folds_between_two(*loops);
     tails_of_every_fold(*loops);
     for (size_t streaming : {size_t{1}, size_t{1} << 40}) {
       stream_from(streaming);

@@ -1,18 +1,20 @@
 """Real ranks that raise, leave, hang, and are killed or suspended. They import NumPy alone."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
 import threading
 import time
+import traceback
 
 import numpy as np
 import pytest
 
 import collectives
 from collectives import PeerError
-from tests.groups.ranks import DEADLINE, error_of
+from tests.groups.ranks import DEADLINE, error_of, wait_until
 
 TRANSPORTS = ["threads", "shm"]
 
@@ -164,3 +166,38 @@ def test_a_bad_argument_is_reported_from_the_rank_that_passed_it(transport):
         collectives.launch(
             lambda w: w.all_reduce(1, ["sum", "summ"][w.rank]), 2, transport, DEADLINE
         )
+
+
+def test_a_signal_handler_cannot_take_the_place_of_the_call_that_it_interrupts(tmp_path):
+    def run(world):
+        def handle(*_):
+            frames = traceback.extract_stack()
+            if any(frame.name == "share" for frame in frames) and not refused.exists():
+                refused.write_text(str(error_of(lambda: world.all_reduce(100))))
+
+        refused = tmp_path / "refused"
+        if world.is_main:
+            signal.signal(signal.SIGALRM, handle)
+            signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        else:
+            wait_until(refused.exists)
+        total = world.all_reduce(world.rank + 1)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return total
+
+    assert collectives.launch(run, 2, "shm", DEADLINE) == [3, 3]
+    assert "inside another call" in (tmp_path / "refused").read_text()
+
+
+def test_exiting_with_status_0_is_no_failure():
+    def run(world):
+        sub = world.split(0)
+        if world.rank == 2:
+            with contextlib.suppress(SystemExit), sub:
+                sys.exit(0)
+        world.barrier()
+        if world.rank < 2:
+            return sub.recv(0) if world.rank else sub.send(7, 1)
+        return None
+
+    assert collectives.launch(run, 3, "threads", DEADLINE) == [None, 7, None]

@@ -5,14 +5,14 @@ import signal
 import subprocess
 import sys
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import collectives
 from collectives import ArgumentError, CollectiveError, UnsupportedError
-from tests.groups.ranks import DEADLINE
+from tests.groups.ranks import DEADLINE, wait_until
 from tests.support.scripts import run_python
 
 
@@ -46,11 +46,19 @@ def test_processes_are_fresh_take_closures_and_share_the_cores(monkeypatch):
     assert results == [(10, share, set()), (11, share, set())]
 
 
+def test_init_gives_a_process_its_world_on_any_thread():
+    def run(world):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(collectives.init).result() is world
+
+    assert collectives.launch(run, 2, "shm", DEADLINE) == [True, True]
+
+
 def test_a_script_needs_no_main_guard_and_its_ranks_print():
     script = """
         import collectives
         def greet(world):
-            print("rank", world.all_reduce(1), end=";")
+            print(f"rank {world.all_reduce(1)};", end="")
         collectives.launch(greet, 2, "shm")
     """
     assert run_python(script).stdout == "rank 2;rank 2;"
@@ -111,13 +119,6 @@ try:
 except KeyboardInterrupt:
     print("threads:", threading.active_count())
 """
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_running(pid):

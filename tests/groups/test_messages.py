@@ -3,7 +3,7 @@ import pytest
 
 import collectives
 from collectives import ArgumentError, MismatchError, OutOfRangeError, UnsupportedError
-from tests.groups.ranks import LARGE, MIXED, assert_same, assert_usable, error_of, values
+from tests.groups.ranks import DEADLINE, LARGE, MIXED, assert_same, assert_usable, error_of, values
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 2), (700,), (300, 401), (LARGE,)])
@@ -50,6 +50,42 @@ def test_tags_pick_messages_and_order_holds_within_one(ranks):
             return
         for index in (3, 0, 1, 2):
             assert_same(world.recv(0, sent[index][0]), sent[index][1])
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_a_pending_receive_holds_up_no_other_tag(ranks, length):
+    def check(world):
+        tags = range(6)
+        if world.is_main:
+            for tag in reversed(tags):
+                world.send(values(tag, length), 1, tag)
+                world.send(values(tag + 9, length), 1, tag)
+                assert world.recv(1) == tag
+            return
+        futures = {tag: world.recv(0, tag, async_op=True) for tag in tags[:-1]}
+        for tag in reversed(tags):
+            first = futures[tag].result(DEADLINE) if tag in futures else world.recv(0, tag)
+            assert_same(first, values(tag, length))
+            assert_same(world.recv(0, tag), values(tag + 9, length))
+            world.send(tag, 0)
+
+    ranks(2).run(check)
+
+
+def test_many_receives_at_once_get_their_own_messages(ranks):
+    def check(world):
+        chance = np.random.default_rng(0)
+        tags, lengths = chance.integers(5, size=60), chance.choice([1, 900, 20_000, 90_000], 60)
+        if world.is_main:
+            for index, tag in enumerate(tags):
+                world.send(values(index, lengths[index]), 1, tag)
+            return
+        order = np.argsort(-tags, kind="stable")
+        futures = {index: world.recv(0, tags[index], async_op=True) for index in order}
+        for index, future in futures.items():
+            assert_same(future.result(DEADLINE), values(index, lengths[index]))
 
     ranks(2).run(check)
 

@@ -1,9 +1,10 @@
 import threading
 
 import numpy as np
+import pytest
 
 import collectives
-from collectives import MismatchError
+from collectives import MismatchError, PeerError
 from collectives.testing import oracle
 from tests.groups.ranks import DEADLINE, assert_same, assert_usable, error_of, members
 
@@ -88,3 +89,41 @@ def test_the_callers_modes_and_traces_hold_on_the_worker(ranks):
         assert [call.operation for call in calls] == ["all_reduce"]
 
     ranks(3).run(check)
+
+
+def test_synchronize_raises_an_error_that_no_future_was_asked_for(ranks):
+    def check(world):
+        x = np.ones(1 + world.rank)
+        world.all_reduce(x, out=x, async_op=True)
+        error_of(world.synchronize, MismatchError)
+        world.synchronize()
+        error_of(world.all_reduce(x, async_op=True).result, MismatchError)
+        world.synchronize()
+
+    ranks(2).run(check)
+
+
+def test_so_do_close_and_launch():
+    with pytest.raises(MismatchError, match="nobody asked its future"):
+        collectives.launch(lambda w: w.all_reduce(np.ones(1 + w.rank), async_op=True), 2)
+
+
+def test_close_does_not_repeat_a_failure_that_has_been_heard_of():
+    def run(world):
+        if world.is_main:
+            first, _ = (world.barrier(async_op=True) for _ in range(2))
+            return error_of(first.result, PeerError).ranks
+        return None
+
+    assert collectives.launch(run, 2, timeout=DEADLINE) == [(1,), None]
+
+
+def test_a_failure_ends_the_receives_of_every_tag():
+    def run(world):
+        futures = [world.recv(1, tag, async_op=True) for tag in range(4) if world.is_main]
+        world.barrier()
+        return [future.exception(DEADLINE).ranks for future in futures]
+
+    before = set(threading.enumerate())
+    assert collectives.launch(run, 2, timeout=None) == [[(1,)] * 4, []]
+    assert set(threading.enumerate()) <= before

@@ -269,6 +269,29 @@ def test_a_receiver_need_not_know_the_keys(ranks):
     ranks(2).run(check)
 
 
+def test_a_container_that_is_registered_with_optree(ranks):
+    def check(world):
+        import optree
+
+        @optree.dataclasses.dataclass(namespace="collectives")
+        class State:
+            weight: np.ndarray
+            bias: np.ndarray
+
+            def __post_init__(self):
+                assert self.weight.ndim == 1
+
+        state = State(np.full(2, world.rank + 1.0), np.array(10.0 * world.rank))
+        for _ in range(2):
+            total = world.all_reduce(state)
+            assert type(total) is State and (total.weight.tolist(), total.bias) == ([3, 3], 10)
+        assert world.broadcast(state, 1).bias == 10
+        got = world.broadcast(state if world.rank else None, 1)
+        assert type(got) is State if world.rank else list(got) == ["weight", "bias"]
+
+    ranks(2).run(check)
+
+
 def test_a_header_and_a_note_longer_than_any_frame(ranks):
     def check(world):
         keys = [f"{'layer' * 200}{i}" for i in range(400)]
@@ -316,6 +339,7 @@ def test_weighted_means(ranks, length):
         metrics = {"loss": [1.5, 6, math.nan][rank], "ok": rank < 2, "mask": np.array([rank == 2])}
         mean = world.all_reduce(metrics, "mean", weight=[2, 1, 0][rank])
         assert mean == {"loss": 3, "ok": True, "mask": [False]}
+        assert world.all_reduce(float(rank), "mean", weight=rank > 0) == 1.5
 
     ranks(3).run(check)
 
@@ -352,6 +376,7 @@ def test_a_trace_counts_the_bytes_received(ranks):
         with collectives.trace() as calls:
             for name in ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast"):
                 getattr(world, name)(x)
+            world.replicate(x)  # which is no communication
         assert {call.engine for call in calls} == {world.transport}
         return [(call.operation, call.bytes, call.received) for call in calls]
 

@@ -13,7 +13,7 @@ import pytest
 import collectives
 from collectives import ArgumentError, MismatchError, PeerError, UnsupportedError
 from collectives.groups.shm.segment import Layout
-from tests.groups.ranks import DEADLINE, assert_same, error_of
+from tests.groups.ranks import DEADLINE, assert_same, error_of, wait_until
 from tests.support.scripts import run_python
 
 
@@ -77,6 +77,14 @@ def test_those_who_came_learn_who_did_not(tmp_path):
     assert [(type(error), error.ranks) for error in errors] == [(PeerError, (1,))] * 2
     assert meet(tmp_path / "x", [(1, 2)], timeout=0.1)[0].ranks == (0,)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_rank_that_gave_up_waiting_can_be_started_again(tmp_path):
+    address = tmp_path / "x"
+    with ThreadPoolExecutor(1) as thread:
+        host = thread.submit(meet, address, [(0, 3)])
+        wait_until(lambda: meet(address, [(1, 3)], timeout=0.2)[0].ranks == (2,))
+        assert meet(address, [(1, 3), (2, 3)]) + host.result() == [3] * 3
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,9 @@ class Note(NamedTuple):
     values: tuple[int | None, ...] = ()  # the arguments of `split` or `new_group`
 
 
+_NO_NOTE = Note()
+
+
 def write_header(header: Header, sketch: Any) -> bytes:
     """`sketch` stands for the outline."""
     request = header.request
@@ -128,10 +131,10 @@ _read_short_header = lru_cache(maxsize=256)(_read_header)
 
 def read_note(text: bytes) -> Note:
     if not text:
-        return Note()
+        return _NO_NOTE
     weight, follows, numbers, flags, values = json.loads(text)
     return Note(
-        weight if weight is None or type(weight) is int else _of(float, weight),
+        weight if weight is None or isinstance(weight, int) else _of(float, weight),
         None if follows is None else _of(int, follows),
         tuple([n if type(n) in (float, int, bool) else _read_number(n) for n in numbers]),
         tuple(_of(str, flag) for flag in flags),

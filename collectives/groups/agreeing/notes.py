@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from collectives.core.call import Leaf
 from collectives.core.errors import MismatchError, PeerError
 from collectives.core.numbers import PYTHON, Number, dtype_of_numbers, fold_numbers
-from collectives.core.operations import OPERATIONS
 from collectives.core.rules import must_agree
 from collectives.core.weights import Weights, parse_weights
 from collectives.groups.agreeing.agreement import Agreement, who_has_what
 from collectives.groups.agreeing.headers import Header, Note
-from collectives.groups.agreeing.offers import flags_among, numbers_among
+from collectives.groups.agreeing.offers import flags_among, notes_arguments, numbers_among
 
 
 def stays_in_python(leaf: Leaf) -> bool:
@@ -29,8 +28,7 @@ class Tally:
         flags = [flags_among(request, h.specs) if h.outline else [] for h in headers]
         self._counts = [(len(some), len(others)) for some, others in zip(numbers, flags)]
         self._backward = headers[0].backward
-        arguments = request.weighted or self._backward or request.operation not in OPERATIONS
-        self.needed = arguments or any(numbers) or any(flags)
+        self.needed = notes_arguments(headers[0]) or any(numbers) or any(flags)
 
         self.numbers = [index for index, leaf in enumerate(call.leaves) if stays_in_python(leaf)]
         self._number_places = self._places(self.numbers, numbers)

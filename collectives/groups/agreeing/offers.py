@@ -101,8 +101,7 @@ class Offer:
 
         self._numbers = numbers_among(header.specs)
         self._flags = flags_among(request, specs) if structure is not None else []
-        arguments = request.weighted or backward or request.operation not in OPERATIONS
-        self.noted = bool(arguments or self._numbers or self._flags)
+        self.noted = bool(notes_arguments(header) or self._numbers or self._flags)
 
     def note(self, terms: Terms, tensors: list[Tensor]) -> bytes:
         weight = None if terms.weight is None else parse_weight(terms.weight, "weight")
@@ -116,6 +115,12 @@ class Offer:
                 tensors[index] = backend.from_host(np.zeros(values.shape, bool), device)
         numbers = tuple([tensors[index] for index in self._numbers])
         return write_note(Note(weight, terms.follows, numbers, tuple(flags), terms.values))
+
+
+def notes_arguments(header: Header) -> bool:
+    """Whether the call has a weight, the number of a forward call, or the integers of a poll."""
+    polls = header.request.operation not in (*OPERATIONS, "barrier", "send", "recv")
+    return polls or header.request.weighted or header.backward
 
 
 def numbers_among(specs: Sequence[TensorSpec]) -> list[int]:
@@ -159,7 +164,7 @@ class Given:
         outs = (specs, structure) if out is x else survey(out, "out")[1:]
         request, default = terms.request, offers.default.device
         # Structures are equal whatever the order of their keys, which a receiver must be told.
-        told = structure is not None and request.operation in _ONE_SENDER
+        told = structure is not None and request.operation in _ONE_SENDER and offers.gives(request)
         order = repr(_sketch(structure)) if told else None
         key = (
             (request, terms.grad, terms.device, terms.follows is None),

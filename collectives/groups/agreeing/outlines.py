@@ -1,11 +1,14 @@
 """The containers and keys of a tree, in a form that JSON can carry to another rank."""
 
 from collections import OrderedDict, namedtuple
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count
 from numbers import Integral
 from typing import Any
+
+from optree import PyTreeKind
 
 from collectives.calls.trees import MAX_DEPTH, Structure, flatten, match, paths_of
 from collectives.core.errors import UnsupportedError
@@ -23,19 +26,27 @@ class _Opaque:
 
 def sketch(structure: Structure) -> Any:
     """The tree as JSON values, with each leaf's position in its place."""
-    return _sketch(structure.unflatten(range(structure.num_leaves)))
+    return _sketch(structure, count())
 
 
-def _sketch(node: Any) -> Any:
-    if node is None or type(node) is int:
-        return node
-    if isinstance(node, Mapping):
-        kind = "ordered" if isinstance(node, OrderedDict) else "dict"
-        return [kind, [_sketch_key(key) for key in node], [_sketch(v) for v in node.values()]]
-    children = [_sketch(child) for child in node]
-    if hasattr(node, "_fields"):
-        return ["named", [type(node).__name__, *node._fields], children]
-    return ["tuple" if isinstance(node, tuple) else "list", [], children]
+def _sketch(node: Structure, positions: Iterator[int]) -> Any:
+    if node.kind == PyTreeKind.LEAF:
+        return next(positions)
+    if node.kind == PyTreeKind.NONE:
+        return None
+    container: Any = node.type
+    children = [_sketch(child, positions) for child in node.children()]
+    if node.kind == PyTreeKind.NAMEDTUPLE:
+        return ["named", [container.__name__, *container._fields], children]
+    if node.kind in (PyTreeKind.LIST, PyTreeKind.DEQUE):
+        return ["list", [], children]
+    if node.kind in (PyTreeKind.TUPLE, PyTreeKind.STRUCTSEQUENCE):
+        return ["tuple", [], children]
+    items: Any = dict(zip(node.entries(), children))
+    if node.kind in (PyTreeKind.DICT, PyTreeKind.DEFAULTDICT):  # whose entries come sorted
+        items = node.one_level().unflatten(children)  # type: ignore[union-attr]
+    kind = "ordered" if issubclass(container, OrderedDict) else "dict"
+    return [kind, [_sketch_key(key) for key in items], list(items.values())]
 
 
 def _sketch_key(key: Any) -> Any:

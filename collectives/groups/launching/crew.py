@@ -20,7 +20,10 @@ _GRACE_SECONDS = 3.0  # for the other ranks to hear of a failure and tidy up
 
 
 class _Ranks(Protocol):
-    def start(self, job: Callable[[Group], Any], last: bool) -> None: ...
+    def pack(self, job: Callable[[Group], Any]) -> Any:
+        """The job in the form that `start` takes. If this raises, the ranks are none the worse."""
+
+    def start(self, packed: Any, last: bool) -> None: ...
 
     def next_outcome(self, timeout: float | None) -> Outcome:
         """Raises `queue.Empty` at the timeout."""
@@ -50,8 +53,9 @@ class Crew:
             raise ArgumentError("the ranks have been closed, or one of them failed earlier.")
         if not callable(fn):
             raise UnsupportedError(f"fn must be a function of the world, but is {fn!r}.")
+        packed = self._ranks.pack(fn)
         try:
-            self._ranks.start(fn, last)
+            self._ranks.start(packed, last)
             outcomes = self._collect()
             if error := first_cause(outcomes.values()):
                 raise error

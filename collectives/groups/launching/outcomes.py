@@ -42,7 +42,7 @@ def perform(job: Callable[[Group], Any], world: Group, last: bool) -> Outcome:
         return Outcome(world.rank, value)
     except BaseException as error:
         outcome = failed(world.rank, error)
-        world.__exit__(type(error), error, None)
+        world._leave(error)
         return outcome
 
 

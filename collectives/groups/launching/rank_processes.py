@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
@@ -22,6 +23,7 @@ import cloudpickle
 
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
 from collectives.groups.group import Group
+from collectives.groups.joining import adopt
 from collectives.groups.launching.outcomes import DIED, Outcome, failed, perform
 from collectives.groups.launching.shipping import sent_by_value_if_need_be
 from collectives.plugins.transport import Meeting, Transport
@@ -42,19 +44,18 @@ class RankProcesses:
         self._pipes: list[Connection] = []
         self._busy: set[int] = set()
         to_meet = timeout and max(timeout, _LEAST_START_SECONDS)
+        environment = _environment(size, transport)
         try:
             for rank in range(size):
                 meeting = Meeting(rank, size, to_meet, os.path.join(self._folder, "meeting"))
-                self._spawn(size).send_bytes(
+                self._spawn(environment).send_bytes(
                     cloudpickle.dumps((sys.argv, meeting, timeout, cloudpickle.dumps(transport)))
                 )
         except BaseException:
             self.stop(0)
             raise
 
-    def _spawn(self, size: int) -> Connection:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        environment = {"OMP_NUM_THREADS": str(max(1, cores // size)), **os.environ}
+    def _spawn(self, environment: dict[str, str]) -> Connection:
         ours, theirs = Pipe()
         self._pipes.append(ours)
         with theirs:
@@ -65,14 +66,17 @@ class RankProcesses:
             self._children.append(child)
         return ours
 
-    def start(self, job: Callable[[Group], Any], last: bool) -> None:
+    def pack(self, job: Callable[[Group], Any]) -> bytes:
         try:
             with sent_by_value_if_need_be(job):
-                pickled = cloudpickle.dumps((job, last))
+                return bytes(cloudpickle.dumps(job))
         except Exception as error:
             raise UnsupportedError(
                 f"fn cannot be sent to another process: {error}. Make such objects inside it."
             ) from error
+
+    def start(self, packed: bytes, last: bool) -> None:
+        pickled = pickle.dumps((packed, last))
         self._busy = set(range(len(self._pipes)))
         for pipe in self._pipes:
             with contextlib.suppress(OSError):  # a death is reported as its outcome
@@ -132,6 +136,15 @@ class RankProcesses:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
+def _environment(size: int, transport: Transport) -> dict[str, str]:
+    """The ranks share the cores and stay on loopback, unless the caller's variables differ."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // size))}
+    if transport.name == "nccl":  # which opens sockets of its own
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    return {**defaults, **os.environ}
+
+
 def _stand_in(outcome: Outcome, problem: Exception) -> CollectiveError:
     """For a result or an exception that pickle cannot carry."""
     if outcome.traceback:
@@ -153,17 +166,15 @@ def serve(descriptor: int) -> None:
     except Exception as error:
         _report(pipe, failed(meeting.rank, error))
         return
+    adopt(world)
     with world:
         while pickled := jobs.get():
-            _report(pipe, perform(lambda world: _run(pickled, world), world, False))
+            packed, last = pickle.loads(pickled)
+            _report(pipe, perform(partial(_unpack_and_run, packed), world, last))
 
 
-def _run(pickled: bytes, world: Group) -> Any:
-    job, last = pickle.loads(pickled)
-    value = job(world)
-    if last:
-        world.close()
-    return value
+def _unpack_and_run(packed: bytes, world: Group) -> Any:
+    return pickle.loads(packed)(world)
 
 
 def _listen(pipe: Connection, jobs: "queue.SimpleQueue[bytes]", meeting: Meeting) -> None:

@@ -36,10 +36,13 @@ class RankThreads:
             self._outcomes.put(job())
         self._worlds[rank].close()
 
-    def start(self, job: Callable[[Group], Any], last: bool) -> None:
+    def pack(self, job: Callable[[Group], Any]) -> Callable[[Group], Any]:
+        return job
+
+    def start(self, packed: Callable[[Group], Any], last: bool) -> None:
         self._busy = set(range(len(self._worlds)))
         for jobs, world in zip(self._jobs, self._worlds):
-            jobs.put(partial(contextvars.copy_context().run, perform, job, world, last))
+            jobs.put(partial(contextvars.copy_context().run, perform, packed, world, last))
 
     def next_outcome(self, timeout: float | None) -> Outcome:
         outcome = self._outcomes.get(timeout=timeout)
@@ -50,7 +53,7 @@ class RankThreads:
         for jobs in self._jobs:
             jobs.put(None)
         for rank in self._busy:
-            self._worlds[rank].__exit__(PeerError, PeerError("the ranks were stopped."), None)
+            self._worlds[rank]._leave(PeerError("the ranks were stopped."))
         self._join(patience or _UNWIND_SECONDS)
         # A thread cannot be killed. This reaches one that is running Python code.
         for thread in filter(threading.Thread.is_alive, self._threads):

@@ -1,8 +1,10 @@
 // The counters of a shared segment, for Python. Deadlines, signals and dead peers are its business.
 #include <nanobind/nanobind.h>
 
+#include <optional>
 #include <stdexcept>
 
+#include "barrier.h"
 #include "counter.h"
 #include "interpreter.h"
 #include "pair.h"
@@ -62,52 +64,42 @@ class Counters {
     return counter.wait(target, spin_, kSleep);
   }
 
-  // Comes to the barrier of a round, counted from 0, and waits there for a moment.
-  bool meet(uint64_t round) const { return arrive(round) && wait(kArrivals, (round + 1) * size_); }
+  // Comes to the barrier of a round, and waits there for a moment.
+  bool meet(uint64_t round) const {
+    return barrier().arrive(round) && wait(kArrivals, barrier().full(round));
+  }
 
-  // Runs the rounds from `round` on that `longest` bytes take, and returns the next one. `slots`
-  // are by parity, then by rank. `wait_for(round)` is called when a barrier takes over a moment.
-  uint64_t fold_pair(uint64_t round, size_t longest, unsigned element, unsigned op,
-                     const nb::list& slots, const nb::list& sent_and_term, nb::handle result,
-                     nb::handle wait_for) const {
+  // As `PairFold::run`. `wait_for(round)` is called when a barrier takes over a moment.
+  uint64_t swap_and_fold(uint64_t round, size_t longest, unsigned element, unsigned op,
+                         const nb::list& slots, const nb::list& sent_and_term, nb::handle result,
+                         nb::handle wait_for) const {
     const Buffers shared(slots, true), given(sent_and_term, false), taken(list_of(result), true);
-    require(size_ == 2 && shared.size() == 4 && given.size() == 2, "this is for two ranks");
+    require(size_ == 2 && shared.size() == 2 && given.size() == 2, "this is for two ranks");
     require(element <= unsigned(Element::f64) && op <= unsigned(Op::bit_xor), "no such fold");
+    const auto first = span(shared[0]), second = span(shared[1]), folded = span(taken[0]);
+    require(std::min(first.bytes, second.bytes) >= PairFold::kChunk, "a slot is too small");
     const Loops& loops = current_variant();
-    PairFold pair{loops, loops.fold(Element(element), Op(op), false), rank_, {},
-                  span(given[0]), span(given[1]), span(taken[0]).at};
-    require(pair.fold && pair.term.bytes == span(taken[0]).bytes, "the arrays do not fit the fold");
-    for (size_t i = 0; i < 4; ++i) {
-      require(span(shared[i]).bytes >= PairFold::kChunk, "a slot is too small");
-      pair.slots[i / 2][i % 2] = span(shared[i]).at;
-    }
+    const PairFold pair{loops,
+                        loops.fold(Element(element), Op(op), false),
+                        rank_,
+                        {first.at, second.at},
+                        span(given[0]),
+                        span(given[1]),
+                        folded.at};
+    require(pair.fold && pair.term.bytes == folded.bytes, "the arrays do not fit the fold");
 
-    const DefaultFloats floats;
-    pair.begin(round);
-    for (size_t start = 0; start < longest;) {
-      {
-        WithoutGil released;
-        for (; start < longest; start += PairFold::kChunk, ++round) {
-          if (!arrive(round) || !at(kArrivals).wait((round + 1) * size_, spin_, kSleep)) break;
-          pair.advance(round, start);
-        }
-      }
-      if (start >= longest) break;
-      wait_for(round);
-      pair.advance(round++, start);
-      start += PairFold::kChunk;
-    }
-    return round;
+    const Barrier both = barrier();
+    std::optional<WithoutGil> released(std::in_place);
+    return pair.run(round, longest, [&](uint64_t each) {
+      if (both.arrive(each) && both.arrivals.wait(both.full(each), spin_, kSleep)) return;
+      released.reset();
+      wait_for(each);
+      released.emplace();
+    });
   }
 
  private:
-  // A rank stays away from the barrier once the alarm has been raised.
-  bool arrive(uint64_t round) const {
-    if (at(kAlarm).load()) return false;
-    at(kArrivals).add((round + 1) * size_);
-    at(kRounds + rank_).step();
-    return true;
-  }
+  Barrier barrier() const { return {at(kAlarm), at(kArrivals), at(kRounds + rank_), size_}; }
 
   Counter& at(size_t index) const {
     if (index >= count_) throw std::out_of_range("there is no such counter");
@@ -137,5 +129,5 @@ NB_MODULE(_collectives_shm, m) {
       .def("add", &Counters::add)
       .def("wait", &Counters::wait)
       .def("meet", &Counters::meet)
-      .def("fold_pair", &Counters::fold_pair);
+      .def("swap_and_fold", &Counters::swap_and_fold);
 }

@@ -12,7 +12,6 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import NoReturn
 
 import _collectives_kernel as kernel
@@ -65,8 +64,11 @@ class SharedLink(Link, FoldsPairs):
             sent: Array, term: Array, result: Array, longest: int, timeout: float | None
         ) -> None:
             segment = self._segment or self._refuse()
-            slots, wait = [*chain(*segment.slots)], partial(self._wait_for_round, segment, timeout)
-            self._round = segment.counters.fold_pair(
+            slots, wait = (
+                segment.slots[self._round & 1],
+                partial(self._wait_for_round, segment, timeout),
+            )
+            self._round = segment.counters.swap_and_fold(
                 self._round, longest, *codes, slots, [sent, term], result, wait
             )
 
@@ -108,7 +110,10 @@ class SharedLink(Link, FoldsPairs):
     def _send(self, peer: int, array: Array, timeout: float | None) -> None:
         segment, step = self._segment or self._refuse(), self._layout.box
         filled, emptied = self._layout.boxes(self.rank, peer)
-        self._check(segment, [peer], [peer])  # or what nobody can receive would seem to be sent
+        counters, neighbours = segment.counters, self._neighbours or self._refuse()
+        closed = counters.load(ALARM) or counters.load(self._layout.closed(peer))
+        if closed or neighbours.gone(self._world[peer]):  # or it would seem to have been sent
+            self._check(segment, [peer], [peer])
         for start in range(0, array.size, step):
             part, turn = array[start : start + step], self._sent[peer]
             self._wait_for(segment, emptied, max(0, turn - 1), peer, timeout)

@@ -15,7 +15,7 @@ from typing import Any
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, PeerError
 from collectives.groups.agreeing.frames import MAGIC
 from collectives.groups.agreeing.headers import reading
-from collectives.groups.shm.neighbours import Neighbours, mailbox, receive
+from collectives.groups.shm.neighbours import Neighbours, has_hung_up, mailbox, receive
 from collectives.groups.shm.segment import Segment, create
 from collectives.plugins.transport import Link, Meeting
 
@@ -140,12 +140,18 @@ class _Party:
             (descriptor,), cpus = descriptors, set(map(int, cpus))
         except (TimeoutError, ConnectionError, ValueError, TypeError):
             return None  # whoever that was, it was no rank
+        self._forget_those_who_left()
         if complaint := self._complaint(version, rank, size):
             self._guests[-1] = guest
             raise MismatchError(complaint)
         self._guests[rank], self._mailboxes[rank] = guest, descriptor
         self._cpus |= cpus
         return self._tell_all(absent=self._absent())
+
+    def _forget_those_who_left(self) -> None:
+        """So that a rank that was stopped while it waited can be started again."""
+        for rank in [rank for rank, guest in self._guests.items() if has_hung_up(guest)]:
+            del self._guests[rank], self._mailboxes[rank]
 
     def _complaint(self, version: Any, rank: Any, size: Any) -> str | None:
         if version != _FORMAT:

@@ -11,6 +11,8 @@ import threading
 import weakref
 from collections.abc import Iterable
 
+from collectives.core.errors import UnsupportedError
+
 _PATIENCE_MS = 20
 
 
@@ -33,7 +35,7 @@ class Neighbours:
         self.close.atexit = False  # handlers that run at exit may still make calls
 
     def gone(self, rank: int) -> bool:
-        return _is_ready(self._others[rank], select.POLLHUP, 0)
+        return has_hung_up(self._others[rank])
 
     def post(self, rank: int, name: bytes, descriptor: int) -> bool:
         """Whether the descriptor is now in that rank's mailbox."""
@@ -49,8 +51,6 @@ class Neighbours:
         with self._lock:
             while name not in self._arrived and _is_ready(self._inbox, select.POLLIN, _PATIENCE_MS):
                 its_name, descriptors = receive(self._inbox, 1)
-                if not descriptors:
-                    raise OSError("a segment cannot be opened. Raise the limit on open files.")
                 self._arrived[its_name] = descriptors[0]
             return name in self._arrived
 
@@ -59,10 +59,21 @@ class Neighbours:
 
 
 def receive(source: socket.socket, most_descriptors: int) -> tuple[bytes, list[int]]:
-    message, descriptors, _, _ = socket.recv_fds(source, 1 << 16, most_descriptors)
+    message, descriptors, flags, _ = socket.recv_fds(source, 1 << 16, most_descriptors)
+    if flags & socket.MSG_CTRUNC and len(descriptors) < most_descriptors:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        raise UnsupportedError(
+            "this process has too many open files. Close the groups that are done with, or raise "
+            "the limit, as with ulimit -n."
+        )
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return message, descriptors
+
+
+def has_hung_up(end: socket.socket) -> bool:
+    return _is_ready(end, select.POLLHUP, 0)
 
 
 def _is_ready(end: socket.socket, event: int, milliseconds: int) -> bool:
