@@ -62,7 +62,7 @@ def fold_numbers(
     divisor: float = len(values)
     try:
         if op is ReduceOp.MEAN and weights:
-            values = weights.counted([w * value for w, value in zip(weights.factors, values)])
+            values = [w * value for w, value in weights.counted([*zip(weights.factors, values)])]
             divisor = weights.total
         total = functools.reduce(_COMBINE[op], values)
         result: Number = number_type(total / divisor if op is ReduceOp.MEAN else total)

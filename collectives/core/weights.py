@@ -24,7 +24,10 @@ class Weights:
 
     def __init__(self, given: Sequence[int | float]) -> None:
         self.given = tuple(given)
-        shift = 1 - math.frexp(max(given))[1]
+        if (largest := max(given)) >= 1:
+            shift = 1 - math.frexp(largest)[1]
+        else:  # no further than to a sum of 1, where the terms could start to overflow
+            shift = max(0, -math.frexp(math.fsum(given))[1])
         tiny = math.ulp(0.0)  # only a weight of zero has a factor of zero
         self.factors = tuple(max(math.ldexp(w, shift), tiny) if w else 0.0 for w in given)
         self.total = math.fsum(self.factors)

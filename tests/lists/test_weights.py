@@ -56,6 +56,20 @@ def test_on_every_engine(way, dtype, given, weights, expected):
             assert (values(result) == expected).all()
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("weights", [[0.25, 0.25, 0.5], [0.75, 0, 0], [2.0**-9, 2.0**-10, 0]])
+def test_weights_that_add_up_to_one_or_less_do_not_overflow(way, weights):
+    """The lowest float is what attention masks hold."""
+    ops, devices = WAYS[way]
+    mask = np.full(3, jnp.finfo("bfloat16").min, jnp.bfloat16)
+    total = ops.reduce(members([mask] * 3, devices), "mean", weights=weights)
+    assert values(total).tolist() == mask.tolist()
+
+
+def test_a_number_of_weight_zero_need_not_fit_in_a_float():
+    assert dispatch.reduce([10**400, 3], "mean", weights=[0, 1]) == 3
+
+
 @pytest.mark.parametrize("value", [2**63 - 1, -(2**63), 7, -7])
 def test_equal_integers_give_that_value_back(value):
     assert dispatch.reduce([np.int64(value)] * 3, "mean", weights=[0.1, 0.7, 1 / 3]) == value
