@@ -57,12 +57,14 @@ class ArrayApiBackend(Backend):
             return None
         _, name, index, *_ = (*value.split(":", 2), "", "")
         library = self._libraries.get(name) or sys.modules.get(name)
-        if library is None or not hasattr(library, "from_dlpack"):
+        if library is None or not (
+            hasattr(library, "from_dlpack") and self.owns(sample := library.asarray(0))
+        ):
             raise ArgumentError(
                 f"the device {value!r} names no array library that has been imported. Write it "
                 "like 'array_api:array_api_strict', or pass collectives.device_of(x)."
             )
-        default = self.describe(library.asarray(0)).device
+        default = self.describe(sample).device
         known = [self._device(library, place) for place in self._places[default.kind]]
         return (
             next((each for each in known if str(each.index) == index), None) if index else default

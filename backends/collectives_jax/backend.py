@@ -1,6 +1,7 @@
 """JAX arrays, on any platform, and JAX's tracers."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.sharding import Sharding
+from jax.tree_util import PyTreeDef
 from numpy.typing import NDArray
 
-from collectives import Backend, Device, TensorSpec, UnsupportedError, as_dtype
-from collectives_jax.local import JaxLocal, is_64_bit
+from collectives import ArgumentError, Backend, Device, TensorSpec, UnsupportedError, as_dtype
+from collectives_jax.local import WIDE_DTYPES, JaxLocal
 from collectives_jax.names import TRACED, device_for, jax_device, our_device, sharding_for
 
 Upload = Callable[[NDArray[Any]], jax.Array]
@@ -59,6 +61,31 @@ def _upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Upl
     return upload
 
 
+def _check_fits(shape: tuple[int, ...], sharding: Sharding) -> None:
+    try:
+        sharding.shard_shape(shape)
+    except (ValueError, IndexError) as error:
+        raise ArgumentError(
+            f"a result of shape {shape} cannot be laid out as {sharding}. Name a sharding that "
+            "divides it evenly, or one device."
+        ) from error
+
+
+def _take_apart(node: Any) -> tuple[list[Any], PyTreeDef, list[Any]]:
+    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=_below_the_top())
+    return [child for _, child in pairs], structure, [_plain(key) for (key,), _ in pairs]
+
+
+def _below_the_top() -> Callable[[object], bool]:
+    seen = itertools.count()
+    return lambda _: next(seen) > 0
+
+
+def _plain(key: Any) -> Any:
+    """JAX's key as a dict or a named tuple would have it, so that those match it."""
+    return next((getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)), key)
+
+
 class JaxBackend(Backend):
     name = "jax"
     priority = -10
@@ -91,8 +118,17 @@ class JaxBackend(Backend):
             return next((d for d in self.devices() if name in (str(d), f"jax:{d.kind}")), None)
         return our_device(value) if isinstance(value, jax.Device) else None
 
+    def container(self, kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+        # A sparse array is a tree to JAX, but its indices must not be added up.
+        sparse = any(base.__module__.startswith("jax.experimental.sparse") for base in kind.__mro__)
+        if sparse or not jax.tree_util.is_tree_node(kind):
+            return None
+        return _take_apart, jax.tree.unflatten
+
     def check_result(self, spec: TensorSpec) -> None:
-        if is_64_bit(spec.dtype) and not jax.enable_x64.value:
+        if spec.device.spread:
+            _check_fits(spec.shape, sharding_for(spec.device))
+        if spec.dtype in WIDE_DTYPES and not jax.enable_x64.value:
             raise UnsupportedError(
                 f"JAX would narrow {spec.dtype} to 32 bits. Turn on jax_enable_x64, or pass "
                 f'dtype="{jax.dtypes.canonicalize_dtype(spec.dtype)}" if narrowing is the aim.'

@@ -27,10 +27,11 @@ _COMBINE: dict[ReduceOp, Callable[[Array, Array], Array]] = {
     ReduceOp.OR: lax.bitwise_or,
     ReduceOp.XOR: lax.bitwise_xor,
 }
+# Those that JAX narrows without jax_enable_x64.
+WIDE_DTYPES = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 
-
-def is_64_bit(dtype: np.dtype[Any]) -> bool:
-    return dtype.itemsize == (16 if dtype.kind == "c" else 8)
+with jax.core.eval_context():
+    _EVALUATING = get_opaque_trace_state()  # operations run now, and are not being traced
 
 
 def is_narrow_float(dtype: np.dtype[Any]) -> bool:
@@ -52,24 +53,29 @@ def bit_exact(move: Callable[..., Array], *arrays: Array) -> Array:
     return moved(*arrays)
 
 
-def _outside_callers_mesh(method: Function) -> Function:
-    """Under `jax.set_mesh`, JAX refuses to compute on arrays that are not on that whole mesh."""
+def _outside_callers_state(method: Function) -> Function:
+    """Compute on arrays as if the caller had neither a trace nor a mesh.
 
-    @functools.wraps(method)
-    def apart(*args: Any) -> Any:
-        if jax.sharding.get_abstract_mesh().empty or not _evaluating():
+    Under `jit`, their results would be tracers, which the plan's next step does not expect. Under
+    `jax.set_mesh`, JAX refuses arrays that are not on that whole mesh.
+    """
+
+    def without_mesh(*args: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().empty:
             return method(*args)
         with jax.set_mesh(None):
             return method(*args)
 
+    @functools.wraps(method)
+    def apart(*args: Any) -> Any:
+        if get_opaque_trace_state() == _EVALUATING:
+            return without_mesh(*args)
+        if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(args)):
+            return method(*args)
+        with jax.core.eval_context():
+            return without_mesh(*args)
+
     return apart  # type: ignore[return-value]
-
-
-def _evaluating() -> bool:
-    """Whether operations run now, and are not being traced."""
-    state = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return bool(state == get_opaque_trace_state())
 
 
 def _row_major(array: Any) -> Any:
@@ -108,44 +114,55 @@ def _share_among_ties(op: ReduceOp, primals: Any, tangents: Any) -> tuple[Array,
     return extreme, sum(t * (won / sum(wins)) for t, won in zip(tangents[0], wins))
 
 
+@jax.custom_jvp
+def _quotient(x: Array, divisor: Any) -> Array:
+    # XLA turns a division by one number into a product with its reciprocal, unless the divisor
+    # might differ from one element to the next.
+    return x / jnp.where(x == x, divisor, x).astype(x.dtype)
+
+
+@_quotient.defjvp
+def _whatever_the_values(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, divisor = primals
+    return _quotient(x, divisor), tangents[0] / jnp.asarray(divisor, x.dtype)
+
+
 class JaxLocal(Local):
-    @_outside_callers_mesh
+    @_outside_callers_state
     def copy(self, tensor: Array, device: Device) -> Array:
         if isinstance(tensor, Tracer) or device is TRACED:
             return tensor
-        with jax.core.eval_context():
-            return self.move(jnp.copy(self.move(tensor, device)), device)
+        return self.move(jnp.copy(self.move(tensor, device)), device)
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def move(self, tensor: Array, device: Device) -> Array:
         if isinstance(tensor, Tracer) or device is TRACED:
             return tensor
         sharding = sharding_for(device)
         if tensor.committed and tensor.sharding == sharding:
             return tensor
-        with jax.core.eval_context():
-            return jax.device_put(_row_major(tensor), sharding)  # type: ignore[no-any-return]
+        return jax.device_put(_row_major(tensor), sharding)  # type: ignore[no-any-return]
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def slice(self, tensor: Array, dim: int, start: int, stop: int) -> Array:
         return bit_exact(lambda x: lax.slice_in_dim(x, start, stop, axis=dim), tensor)
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def concat(self, tensors: Sequence[Array], dim: int) -> Array:
         joined = bit_exact(lambda *xs: lax.concatenate(xs, dim), *together(tensors))
         return jnp.copy(joined) if joined is tensors[0] else joined
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def reshape(self, tensor: Array, shape: tuple[int, ...]) -> Array:
         return bit_exact(lambda x: lax.reshape(x, shape), tensor)
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def cast(self, tensor: Array, dtype: np.dtype[Any]) -> Array:
         # An array made under jax.enable_x64 outlives it, and would be narrowed before the cast.
-        with jax.enable_x64(True) if is_64_bit(tensor.dtype) else contextlib.nullcontext():
+        with jax.enable_x64(True) if tensor.dtype in WIDE_DTYPES else contextlib.nullcontext():
             return lax.convert_element_type(tensor, dtype)
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def bitcast(self, flat: Array, dtype: np.dtype[Any]) -> Array:
         if flat.dtype.kind == "b" or dtype.kind == "b":
             return flat.astype(dtype)
@@ -159,29 +176,26 @@ class JaxLocal(Local):
         elements = flat if dtype.itemsize == 1 else flat.reshape(-1, dtype.itemsize)
         return lax.bitcast_convert_type(elements, dtype)
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def zeros(self, spec: TensorSpec) -> Array:
         return self.move(jnp.zeros(spec.shape, spec.dtype), spec.device)
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def fold(self, op: ReduceOp, tensors: Sequence[Array]) -> Array:
         if op in (ReduceOp.MIN, ReduceOp.MAX) and jnp.issubdtype(tensors[0].dtype, jnp.floating):
             return _extreme(op, list(tensors))
         return functools.reduce(_COMBINE[op], tensors)
 
-    @_outside_callers_mesh
+    @_outside_callers_state
     def divide(self, tensor: Array, divisor: float) -> Array:
         if tensor.dtype.kind == "c":
             return lax.complex(self.divide(tensor.real, divisor), self.divide(tensor.imag, divisor))
-        # XLA turns a division by one number into a product with its reciprocal, unless the
-        # divisor might differ from one element to the next.
-        held = lax.stop_gradient(tensor)
-        return tensor / jnp.where(held == held, divisor, held).astype(tensor.dtype)
+        return _quotient(tensor, divisor)
 
     def compile(self, function: Function) -> Function:
         compiled = jax.jit(function)
 
-        @_outside_callers_mesh
+        @_outside_callers_state
         def run(tensors: Any, *numbers: Any) -> Any:
             return compiled(together(tensors) if isinstance(tensors, list) else tensors, *numbers)
 

@@ -1,5 +1,6 @@
 """torch tensors, on any device."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch as modes
 
 from collectives import (
     ArgumentError,
@@ -24,6 +26,7 @@ from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_is_tracing = torch._C._is_tracing
 
 
 @lru_cache(maxsize=4096)
@@ -35,24 +38,18 @@ def _spec(shape: torch.Size, dtype: torch.dtype, device: torch.device, needs: bo
     return TensorSpec(tuple(shape), numpy_dtype(dtype), our_device(device), needs)
 
 
-def _plainly_readable(tensor: torch.Tensor) -> bool:
-    """The common case of `_check_readable`, in a third of the time."""
-    if type(tensor) not in _PLAIN_TYPES:
-        return False
-    try:
-        storage = tensor.untyped_storage()
-        end = tensor.data_ptr() + tensor.nbytes
-        return (
-            tensor.is_contiguous()
-            and end <= storage.data_ptr() + storage.nbytes()
-            and not tensor.is_nested
-        )
-    except RuntimeError:
-        return False
+def _in_make_fx() -> bool:
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import
+    return proxies is not None and proxies.get_proxy_mode() is not None
 
 
 def _check_readable(tensor: torch.Tensor) -> None:
     """Memory is read through raw addresses, so refuse every tensor that these do not describe."""
+    if _is_tracing() or (modes._is_in_torch_dispatch_mode and _in_make_fx()):
+        raise UnsupportedError(
+            "torch.jit.trace or make_fx is recording it, and would not see the result being "
+            "written. Make the call outside the trace, or use torch.compile."
+        )
     kind = type(tensor)
     if kind is not torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
@@ -94,7 +91,17 @@ class TorchBackend(Backend):
         return isinstance(value, torch.Tensor)
 
     def describe(self, tensor: torch.Tensor) -> TensorSpec:
-        if not _plainly_readable(tensor):
+        try:  # the common case of `_check_readable`, in a third of the time
+            plain = (
+                type(tensor) in _PLAIN_TYPES
+                and not (_is_tracing() or modes._is_in_torch_dispatch_mode or tensor.is_nested)
+                and tensor.is_contiguous()
+                and tensor.data_ptr() + tensor.nbytes
+                <= (storage := tensor.untyped_storage()).data_ptr() + storage.nbytes()
+            )
+        except RuntimeError:
+            plain = False
+        if not plain:
             _check_readable(tensor)
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise GradientError("it has a forward-mode tangent, which would be lost. Use backward.")

@@ -53,6 +53,8 @@ class NcclEngine(Engine):
             return Declined("two members share a GPU")
         if leaf.sources[0].size == 0:
             return Declined("the members are empty")
+        if call.operation == "broadcast" and len(members) == 1:
+            return Declined("one copy is not worth a communicator")
         if leaf.op and (reason := _why_not_reduce(leaf)):
             return Declined(reason)
         if leaf.op:

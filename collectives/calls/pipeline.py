@@ -133,7 +133,8 @@ def _checks_of(catalog: Catalog, call: Call) -> list[_Check]:
     receivers = call.receivers
     for index, leaf in enumerate(call.leaves):
         for member, spec in zip(receivers, leaf.targets):
-            backend, kind = catalog.backends[spec.device.backend], (spec.device, spec.dtype)
+            backend = catalog.backends[spec.device.backend]
+            kind = spec.device, spec.dtype, spec.shape if spec.device.spread else None
             if kind not in firsts and type(backend).check_result is not Backend.check_result:
                 firsts[kind] = _Check(backend.check_result, spec, member, index)
     return list(firsts.values())

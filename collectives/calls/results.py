@@ -1,6 +1,6 @@
 """Between a call's flat results and what the caller sees: a list, or one value, perhaps `out`."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -59,12 +59,14 @@ class Destination:
     def _place_of_number(self, index: int) -> tuple[Any, Any]:
         """A number cannot be written, so its container is: that container, and the key."""
         leaf, position = divmod(index, len(self._receivers))
-        path = self._forest.path(leaf) if self._forest else ()
+        path = self._forest.paths[leaf] if self._forest else ()
         path = path if self._rooted else (self._receivers[position], *path)
         container = self._out
         for key in path[:-1]:
-            named = isinstance(container, tuple) and isinstance(key, str)
-            container = getattr(container, key) if named else container[key]
+            if isinstance(container, tuple) and isinstance(key, str):
+                container = getattr(container, key)
+            else:  # what another kind of container hands out may be a copy
+                container = container[key] if isinstance(container, Mapping | Sequence) else None
         if not isinstance(container, MutableMapping | list):
             raise UnsupportedError(
                 f"{self.name_of(index)} is a Python number that no dict or list holds, so it "

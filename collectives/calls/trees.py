@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,12 +11,14 @@ import optree
 from collectives.core.errors import ArgumentError, MismatchError
 from collectives.core.locks import fork_safe_lock
 from collectives.core.specs import Tensor
+from collectives.plugins.registry import registry
 
 Path: TypeAlias = tuple[Any, ...]
 Structure: TypeAlias = optree.PyTreeSpec
 
 MAX_DEPTH = 100
 NAMESPACE = "collectives"
+_SEQUENCES = (list, tuple, deque)
 _registering = fork_safe_lock()
 
 
@@ -44,7 +46,7 @@ def _inspect(node: Any, ancestors: list[int], owner: str) -> None:
         raise ArgumentError(f"{owner} contains itself, so it is not a tree.")
     if len(ancestors) == MAX_DEPTH:
         raise ArgumentError(f"{owner} is nested more than {MAX_DEPTH} deep. Flatten it first.")
-    children = node.values() if isinstance(node, Mapping) else node
+    children = node if isinstance(node, _SEQUENCES) else children_by_key(node).values()
     if containers := set(filter(_is_container, set(map(type, children)))):
         ancestors.append(id(node))
         for child in children:
@@ -53,19 +55,31 @@ def _inspect(node: Any, ancestors: list[int], owner: str) -> None:
         ancestors.pop()
 
 
+def children_by_key(node: Any) -> Mapping[Any, Any]:
+    """The children of a container that is no sequence."""
+    if type(node) in (dict, OrderedDict, defaultdict):
+        return node  # type: ignore[no-any-return]
+    children, _, keys, _ = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
+    return dict(zip(keys, children))
+
+
 @lru_cache(maxsize=1024)
 def _is_container(kind: Any) -> bool:
-    """Also teaches optree each new kind of mapping, which it would take for a leaf."""
-    if kind in (dict, list, tuple, OrderedDict, defaultdict, deque):
-        return True
-    if not issubclass(kind, Mapping):
-        return optree.is_namedtuple_class(kind)
+    """Also teaches optree the mappings and frameworks' containers, which it takes for leaves."""
+    if _known_to_optree(kind):
+        return kind is not type(None)
+    offers = (backend.container(kind) for backend in registry.wake().backends.values())
+    functions = next(filter(None, offers), None)
+    if functions is None and issubclass(kind, Mapping):
+        functions = _take_apart, partial(_rebuild, kind)
     with _registering:
-        if optree.register_pytree_node.get(kind, namespace=NAMESPACE) is None:
-            optree.register_pytree_node(
-                kind, _take_apart, partial(_rebuild, kind), namespace=NAMESPACE
-            )
-    return True
+        if functions and not _known_to_optree(kind):
+            optree.register_pytree_node(kind, *functions, namespace=NAMESPACE)
+    return functions is not None
+
+
+def _known_to_optree(kind: Any) -> bool:
+    return optree.register_pytree_node.get(kind, namespace=NAMESPACE) is not None
 
 
 def _take_apart(mapping: Any) -> Any:
@@ -117,17 +131,24 @@ def match(
 
     With `none_is_wild`, a None in `other` stands for all below it, and these positions are None.
     """
-    ours, theirs = paths_of(reference), paths_of(other)
+    both = reference, other
+    ours, theirs = map(paths_of, both)
 
     def require(paths: Any, within: Any, has: int, what: str) -> None:
         for path in paths:
             wild = none_is_wild and has == 0
             wild = wild and any(path[:depth] in theirs.nones for depth in range(len(path) + 1))
-            if path not in within and not wild:
+            if path in within or wild:
+                continue
+            if not path:
                 raise MismatchError(
-                    f"{names[has]} has {what} at {path_text(path)}, but {names[1 - has]} does not. "
-                    "The trees must have the same keys."
+                    f"{names[has]} is {what}, but {names[1 - has]} is {_in_words(both[1 - has])}. "
+                    "Pass tensors for both, or trees with the same keys."
                 )
+            raise MismatchError(
+                f"{names[has]} has {what} at {path_text(path)}, but {names[1 - has]} does not. "
+                "The trees must have the same keys."
+            )
 
     require(ours.leaves, theirs.leaves, 0, "a value")
     require(theirs.leaves, ours.leaves, 1, "a value")
@@ -135,6 +156,12 @@ def match(
         require(ours.nones, theirs.nones, 0, "None")
         require(theirs.nones, ours.nones, 1, "None")
     return [theirs.leaves.get(path) for path in ours.leaves]
+
+
+def _in_words(structure: Structure) -> str:
+    if structure.type is None:
+        return "a value"
+    return "None" if structure.type is type(None) else f"a {structure.type.__name__}"
 
 
 class Forest:
@@ -163,11 +190,12 @@ class Forest:
         """Whether the members are no trees after all."""
         return self._structures[0].is_leaf(strict=True)
 
-    def path(self, leaf: int) -> Path:
-        return list(paths_of(self._structures[0]).leaves)[leaf]
+    @cached_property
+    def paths(self) -> list[Path]:
+        return list(paths_of(self._structures[0]).leaves)
 
     def path_text(self, leaf: int) -> str:
-        return path_text(self.path(leaf))
+        return path_text(self.paths[leaf])
 
     def entries(self, out: Any, name: str) -> list[Tensor | None]:
         """One member's `out`, as an entry for each leaf."""

@@ -72,12 +72,12 @@ def _name_of(value: Any) -> str:
         return value.name
     # Frameworks print a dtype as their module's name and NumPy's name: torch.float32.
     name = str(value).rpartition(".")[2].strip().lower()
-    if name in _KINDS or name in _SHORT_NAMES or value is None:
+    if name in _KINDS or name in _SHORT_NAMES:
         return name
     try:
-        return str(np.dtype(value).name)
-    except (TypeError, ValueError):
-        return name
+        return "None" if value is None else str(np.dtype(value).name)
+    except (TypeError, ValueError, SyntaxError):
+        return str(value)
 
 
 @cache

@@ -31,6 +31,8 @@ def split_sizes(length: int, parts: int) -> Sizes:
     >>> collectives.split_sizes(7, 3)
     (3, 2, 2)
     """
+    if length < 0 or parts < 1:
+        raise ArgumentError(f"a length of {length} cannot be split into {parts} parts.")
     share, extra = divmod(length, parts)
     return (share + 1,) * extra + (share,) * (parts - extra)
 

@@ -35,7 +35,9 @@ class Chooser:
 
     def choose(self, call: Call, leaf: Leaf, route: str) -> Choice:
         backends = backends_of(leaf)
-        if backends == [PYTHON.backend]:
+        if not leaf.targets:
+            return Choice(self.host, "native", "no member receives anything")
+        if backends == [PYTHON.backend] and route != "emulated":
             return Choice(self.host, "native", "the members are Python numbers")
         if route == "emulated":
             reason = "route='emulated' was asked for"

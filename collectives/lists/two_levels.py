@@ -4,6 +4,7 @@ Members of one backend are reduced on their devices; the partial results meet on
 result is uploaded once for each backend, then broadcast on its devices.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -161,14 +162,14 @@ class TwoLevels:
         return [(part.leaf.targets[0], writes[0]) for part, _, writes in parts]
 
     def _prepare(self, local: Local, leaf: Leaf, group: Island, reads: Sequence[int]) -> range:
-        wide = _wide(leaf)
+        wide, times = _wide(leaf), local.compile(operator.mul)
 
         def prepare(tensors: Sequence[Tensor], weights: Weights | None = None) -> list[Tensor]:
             terms = [local.cast(local.cast(tensor, leaf.dtype), wide) for tensor in tensors]
             if weights is None:
                 return terms
             return [
-                term * weights.factors[member]
+                times(term, weights.factors[member])
                 if weights.given[member]
                 else local.zeros(leaf.sources[member]._replace(dtype=wide))
                 for member, term in zip(group, terms)

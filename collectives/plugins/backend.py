@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import UnsupportedError
@@ -12,6 +12,7 @@ from collectives.plugins.local import Autograd, Local
 
 # Makes room for one result: an array to fill, and a function that then gives the tensor.
 Allocator: TypeAlias = Callable[[], tuple[Array, Callable[[], Tensor]]]
+Container: TypeAlias = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 
 
 class Memory(NamedTuple):
@@ -64,8 +65,19 @@ class Backend(ABC):
         """The framework's version."""
         return None
 
+    def container(self, kind: type) -> Container | None:
+        """Two functions, if the framework's trees take `kind` for a container. Asked once for each.
+
+        The first gives a node's `(children, metadata, keys)`, where like nodes have equal metadata.
+        The second makes a node from `(metadata, children)`.
+        """
+        return None
+
     def check_result(self, spec: TensorSpec) -> None:  # noqa: B027
-        """Refuse a dtype that the framework cannot hold on that device. Runs on every call."""
+        """Refuse a dtype that the device cannot hold, or a shape that a spread one cannot.
+
+        Runs on every call.
+        """
 
     def synchronize(self, device: Device) -> None:  # noqa: B027
         """Wait for the work that is queued on `device`."""
@@ -104,5 +116,6 @@ class Backend(ABC):
         """Where `tensor` lies, so that overlaps are found. None if it shares with no other."""
         if not self.describe(tensor).device.on_host:
             return None
-        view = self.to_host(tensor)
-        return Memory(view.ctypes.data, view.strides)
+        view, again = self.to_host(tensor), self.to_host(tensor)
+        copies = (address := view.ctypes.data) != again.ctypes.data
+        return None if copies else Memory(address, view.strides)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from collectives.core.errors import PluginError
-from collectives.core.specs import Tensor, TensorSpec
+import numpy as np
+
+from collectives.core.errors import CollectiveError, PluginError
+from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.plugins.backend import Backend
 from collectives.plugins.numbers import NumberBackend
 from collectives.plugins.parts import Parts
@@ -34,7 +36,27 @@ class Catalog:
                 f"the backends '{best.name}' and '{others[0].name}' both own "
                 f"{type(value).__qualname__}. Give one a higher priority, or unregister it."
             )
+        try:
+            spec = best.describe(value)
+        except CollectiveError:  # the caller meets it again, and knows where
+            return best
+        _check_spec(best, spec)
         if len(self.describers) >= _MAX_TYPES:
             self.describers.clear()
         self.describers[type(value)] = best.describe
         return best
+
+
+def _check_spec(backend: Backend, spec: object) -> None:
+    """Once for each type, since a malformed spec would otherwise fail far from its cause."""
+    if not (
+        isinstance(spec, TensorSpec)
+        and isinstance(spec.shape, tuple)
+        and isinstance(spec.dtype, np.dtype)
+        and isinstance(spec.device, Device)
+        and spec.device.backend == backend.name
+    ):
+        raise PluginError(
+            f"{type(backend).__name__}.describe must give a TensorSpec of a tuple, a NumPy dtype "
+            f"and a Device of '{backend.name}', but gave {spec!r}."
+        )

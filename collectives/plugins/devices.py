@@ -42,8 +42,9 @@ def parse_device(value: object) -> Device:
 
 
 def parse_devices(values: object) -> tuple[Device, ...]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise UnsupportedError(f"devices must be a list, but is {values!r}. Put it in one.")
+    # A set, such as JAX's `array.devices()`, has no order for the members to take.
+    if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
+        raise UnsupportedError(f"devices must be a list, but is {values!r}. Make it one.")
     parsed = tuple(map(parse_device, values))
     if not parsed:
         raise ArgumentError("devices is empty. Name at least one.")

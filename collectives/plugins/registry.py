@@ -77,11 +77,13 @@ class Registry:
             return describer(value)
         if owner := self.wake().owner(value):
             return owner.describe(value)
+        if isinstance(value, list | tuple | Mapping):
+            raise UnsupportedError(f"it is a {type(value).__name__}, where one tensor belongs.")
         name = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
         raise UnsupportedError(
             f"no backend takes the type {name}. The loaded ones are "
-            f"{', '.join(self.catalog.backends)}; convert it, or install a plugin for it."
-            + self.failures()
+            f"{', '.join(self.catalog.backends)}. Pass its tensors, in a dict or list if it has "
+            "several, or install a plugin for it." + self.failures()
         )
 
     def failures(self) -> str:

@@ -40,7 +40,8 @@ def test_the_router_conforms_on_distinct_gpus(gpus):
 
 
 def test_nccl_conforms_with_one_member(gpu):
-    assert_conforms([gpu], nccl_only, only="members/", skipping=(*DECLINED, "mismatches"))
+    skipping = (*DECLINED, "mismatches", "broadcast")
+    assert_conforms([gpu], nccl_only, only="members/", skipping=skipping)
 
 
 def test_a_repeated_gpu_conforms(gpu):
@@ -76,6 +77,13 @@ def test_the_route(gpus, operation, dtype, options, engine, reason):
     assert explanation.engine == engine
     assert reason in explanation.reason
     assert (explanation.host_bytes == 0) == (engine != "host")
+
+
+def test_one_copy_makes_no_communicator(pretend):
+    (source,) = spread(["torch:cuda:0"])
+    for gpu in "torch:cuda:0", "torch:cuda:1":
+        assert values(to_device(source, gpu)).tolist() == values(source).tolist()
+    assert not pretend.nccl.communicators
 
 
 def test_a_build_without_nccl_uses_device_copies(pretend, monkeypatch):

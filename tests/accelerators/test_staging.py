@@ -28,7 +28,8 @@ def test_cuda_with_the_cpu_conforms(gpu):
 def test_two_levels_over_nccl_conform(gpus):
     members = [to_device(np.ones(2), device) for device in [*gpus, "numpy"]]
     steps = dispatch.explain("all_reduce", members).steps
-    assert [step.engine for step in steps] == ["nccl", "host", "host", "nccl"]
+    fan_out = "nccl" if len(gpus) > 2 else "device"
+    assert [step.engine for step in steps] == ["nccl", "host", "host", fan_out]
     assert_conforms(gpus, dispatch, only="mixed/")
 
 

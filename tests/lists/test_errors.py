@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.experimental import sparse
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import collectives
 from collectives import CollectiveError, Dispatcher, MismatchError, dispatch
@@ -43,6 +45,7 @@ UNUSABLE = {
     "dtype object": lambda: A.astype(object),
     "deleted": deleted,
     "key_data": lambda: jax.random.key(0),
+    "BCOO": lambda: sparse.BCOO.fromdense(A),
     "type str": lambda: "text",
     "type object": object,
 }
@@ -68,7 +71,12 @@ def test_members_that_cannot_be_read(cause):
         ("all_reduce", [{"a": A}], {}, TypeError, "must come in a list.*dict"),
         ("all_reduce", [None], {}, TypeError, "must come in a list"),
         ("all_reduce", [[None, None]], {}, TypeError, "member 0.*NoneType"),
-        ("all_reduce", [[A, None]], {}, ValueError, "member 1"),
+        ("all_reduce", [[A, None]], {}, ValueError, "member 0 is a value, but member 1 is None"),
+        ("all_reduce", [[[A], A]], {}, ValueError, "member 0 has a value at"),
+        ("all_reduce", [[A, [A]]], {}, ValueError, "member 0 is a value, but member 1 is a list"),
+        ("reduce", [PAIR], {"out": [A]}, TypeError, "out: it is a list, where one tensor belongs"),
+        ("all_reduce", [PAIR], {"dtype": "f4,,"}, TypeError, "dtype f4,, is not"),
+        ("all_reduce", [PAIR], {"dtype": PAIR[1][0]}, TypeError, r"dtype tensor\(\[1"),
         ("all_reduce", [PAIR, "median"], {}, ValueError, "'median'.*sum, prod"),
         ("all_reduce", [PAIR, ["sum"]], {}, ValueError, "op is"),
         ("all_reduce", [PAIR, "xor"], {}, TypeError, "'xor' is not defined for float32"),
@@ -105,6 +113,8 @@ def test_members_that_cannot_be_read(cause):
         ("all_to_all", [PAIR, 0, 1], {"sizes": [[1, 1], [2, 0]]}, ValueError, "rows are equal"),
         ("broadcast", [A, []], {}, ValueError, "devices is empty"),
         ("broadcast", [A, "numpy"], {}, TypeError, "devices must be a list"),
+        ("broadcast", [A, {"numpy", "jax"}], {}, TypeError, "devices must be a list"),
+        ("broadcast", [A, ["array_api:torch"]], {}, ValueError, "names no array library"),
         ("broadcast", [A, ["cuda:0"]], {}, ValueError, "ambiguous.*'jax:cuda:0', 'torch:cuda:0'"),
         ("broadcast", [A, ["tensorflow"]], {}, ValueError, "names no backend.*'torch'"),
         ("broadcast", [A, ["jax:cpu:9"]], {}, ValueError, "no device.*'jax:cpu:3'"),
@@ -156,6 +166,22 @@ def test_transforms_of_torch_func_are_refused():
     for transform in (torch.func.vmap, torch.func.grad):
         with pytest.raises(CollectiveError, match=r"member 0: .*torch\.func"):
             transform(lambda x: dispatch.reduce([x, x]).sum())(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+def test_tracers_that_would_record_an_unfilled_result_are_refused(record, shape):
+    x = torch.ones(shape)
+    assert dispatch.reduce([x, x]).sum() == 2 * x.numel()
+    refused = pytest.raises(CollectiveError, match=r"member 0: .*jit\.trace or make_fx")
+    with warnings.catch_warnings(action="ignore"), refused:
+        record(lambda x: dispatch.reduce([x, x]), x)
+
+
+@pytest.mark.parametrize(("length", "parts"), [(3, 0), (-3, 2)])
+def test_impossible_splits(length, parts):
+    with pytest.raises(CollectiveError, match="cannot be split"):
+        collectives.split_sizes(length, parts)
 
 
 @pytest.mark.parametrize("engines", [[], "lax", [3]])

@@ -82,6 +82,22 @@ def test_concrete_members_inside_jit_and_with_jit_off():
         assert_bits(lax_only.reduce(tensors), 2 * GRID)
 
 
+@pytest.mark.parametrize("own_mesh", [False, True])
+def test_concrete_members_stay_concrete_between_steps_inside_jit(own_mesh):
+    trees = [{"a": x, "b": x[0]} for x in members([GRID] * 2, CPUS[:2])]
+    results = []
+
+    def packed_cast_and_folded():
+        results.append(lax_only.reduce(trees, dtype="float16")["b"])
+        results.append(lax_only.all_gather(trees)[1]["a"])
+        results.append(device_only.reduce(trees, "mean", weights=[1, 3])["a"])
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",)) if own_mesh else None):
+        jax.jit(packed_cast_and_folded)()
+    expected = [2 * GRID[0].astype("float16"), np.vstack([GRID] * 2), GRID]
+    assert_results(results, expected, [CPUS[0], CPUS[1], CPUS[0]])
+
+
 def test_uploads_without_jaxlibs_private_path(monkeypatch):
     monkeypatch.setattr(backend, "_direct_upload_works", lambda device: False)
     backend._upload.cache_clear()
@@ -124,3 +140,11 @@ def test_a_spread_array_is_one_member_and_keeps_its_sharding(spread, beside):
 def test_a_spread_array_cannot_change_shape(spread, operation):
     with pytest.raises(CollectiveError, match=r"member 1 .*spread over several devices"):
         getattr(dispatch, operation)([GRID, spread[0]])
+
+
+@pytest.mark.parametrize("bad", [GRID[:3], np.float32(1)])
+def test_a_result_that_a_sharding_cannot_hold_is_refused_before_any_write(spread, bad):
+    tree, out = {"fits": GRID, "odd": bad}, {"fits": np.zeros_like(GRID), "odd": None}
+    with pytest.raises(CollectiveError, match=r"member 1 at \['odd'\]: .*cannot be laid out"):
+        dispatch.broadcast(tree, ["numpy", spread[0].sharding], out=[out, None])
+    assert not out["fits"].any()

@@ -103,3 +103,13 @@ def test_a_tracer_cannot_cross_the_host(function):
 def test_traced_weights_are_refused():
     with pytest.raises(CollectiveError, match=r"weights.*traced"):
         jax.jit(lambda w: dispatch.reduce([w, w], "mean", weights=w))(jnp.ones(2))
+
+
+@pytest.mark.parametrize("other", [np.nan, np.inf])
+@pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
+def test_the_gradient_of_a_mean_does_not_depend_on_the_values(other, transform):
+    def mean(x, **options):
+        return dispatch.reduce([x, jnp.float32(other)], "mean", **options)
+
+    assert transform(mean)(1.0) == 0.5
+    assert transform(lambda x: mean(x, weights=[1, 3]))(1.0) == 0.25

@@ -92,3 +92,15 @@ def test_dispatchers_are_collective_ops_and_can_be_pickled():
     assert isinstance(dispatch, CollectiveOps)
     assert not isinstance(np, CollectiveOps)
     assert repr(pickle.loads(pickle.dumps(emulated))) == "Dispatcher(engines=['host'])"
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_a_shift_past_the_end_needs_no_engine(mix):
+    assert dispatch.shift(ones(mix), 3, wrap=False) == [None] * 3
+    assert dispatch.explain("shift", ones(mix), -3, wrap=False).steps == ()
+
+
+def test_numbers_say_so_when_emulation_is_forced():
+    assert dispatch.explain("all_reduce", [1, 2]).route == "native"
+    assert dispatch.explain("all_reduce", [1, 2], route="emulated").route == "emulated"
+    assert dispatch.all_reduce([2**70, 1], route="emulated") == [2**70 + 1] * 2

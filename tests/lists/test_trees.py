@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from collectives import CollectiveError, Dispatcher, MismatchError, dispatch
-from collectives.calls import buckets
+from collectives.calls import buckets, trees
 from tests.support.calls import FOLDS, OPERATIONS, arguments, as_list, expected_results, receiving
 from tests.support.members import MIXES, assert_results, member, random_bits, random_values
 
@@ -310,3 +310,13 @@ def test_bool_leaves_pass_through_a_mean_if_all_agree():
         True,
         False,
     ]
+
+
+def test_numbers_in_place_list_the_paths_once(monkeypatch):
+    """Once for each number took quadratic time."""
+    asked, paths_of = [], trees.paths_of
+    monkeypatch.setattr(trees, "paths_of", lambda each: asked.append(each) or paths_of(each))
+    counts = [dict.fromkeys(range(100), rank) for rank in (1, 2)]
+    dispatch.all_reduce(counts, out=counts)
+    assert counts == [dict.fromkeys(range(100), 3)] * 2
+    assert len(asked) == 1

@@ -10,9 +10,11 @@ import collectives
 from collectives import (
     ArgumentError,
     Backend,
+    Device,
     Dispatcher,
     PluginError,
     RouteError,
+    TensorSpec,
     UnsupportedError,
     dispatch,
     hookimpl,
@@ -205,3 +207,33 @@ def test_threads_register_and_call_at_once():
     finally:
         sys.setswitchinterval(interval)
     assert set(registry.catalog.backends) == before
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        TensorSpec([2], np.dtype("float32"), Device("box")),
+        TensorSpec((2,), "float32", Device("box")),
+        TensorSpec((2,), np.dtype("float32"), "box"),
+        TensorSpec((2,), np.dtype("float32"), Device("crate")),
+        None,
+    ],
+)
+def test_a_malformed_spec_is_named_at_the_first_call(plug, spec):
+    plug(Offer(variant(BoxBackend, describe=lambda self, tensor: spec)))
+    for _ in range(2):
+        with pytest.raises(PluginError, match=r"OddBoxBackend\.describe must give a TensorSpec"):
+            dispatch.all_reduce([Box(PAIR[0]), PAIR[1]])
+
+
+def test_outputs_of_a_backend_whose_to_host_copies_do_not_seem_to_overlap(plug):
+    backend = variant(
+        BoxBackend,
+        to_host=lambda self, tensor: tensor.array.copy(),
+        check_writable=lambda self, tensor: None,
+        write=lambda self, out, value: np.copyto(out.array, value.array),
+    )
+    plug(Offer(backend))
+    boxes = [Box(array.copy()) for array in PAIR]
+    dispatch.all_reduce(boxes, out=boxes)
+    assert [box.array.tolist() for box in boxes] == [[4, 6]] * 2
