@@ -1,10 +1,13 @@
 """The `gloo` and `mpi` transports beside the raw engines, on the same ranks in one run.
 
-    python -m benchmarks.network gloo [ranks]
-    mpiexec -n 2 python -m benchmarks.network mpi
+    python -m benchmarks.network [gloo | mpi] [ranks]
+
+With no argument it runs both, on two ranks. Speed is the raw engine's time over ours.
 """
 
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -25,31 +28,45 @@ class RawGloo:
         import torch.distributed as dist
 
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        dist.init_process_group("gloo", f"file://{folder}/s", rank=world.rank, world_size=world.size)
-        self.tensor, self.all_reduce = torch.from_numpy, dist.all_reduce
-        self.broadcast = partial(dist.broadcast, src=0)
-        self.close = dist.destroy_process_group
+        store = dist.FileStore(os.path.join(folder, "raw"), world.size)
+        dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
+        self.tensor, self.close = torch.from_numpy, dist.destroy_process_group
+        self._dist = dist
+
+    def all_reduce(self, x, out):
+        """gloo works in place only."""
+        self._dist.all_reduce(out if out is x else out.copy_(x))
+
+    def broadcast(self, x, out):
+        self._dist.broadcast(out, 0)
 
 
 class RawMpi:
     def __init__(self):
         from mpi4py import MPI
 
-        self.tensor, self.broadcast = np.asarray, MPI.COMM_WORLD.Bcast
-        self.all_reduce = partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE)
+        self.tensor, self._comm, self._in_place = np.asarray, MPI.COMM_WORLD, MPI.IN_PLACE
+
+    def all_reduce(self, x, out):
+        self._comm.Allreduce(self._in_place if out is x else x, out)
+
+    def broadcast(self, x, out):
+        self._comm.Bcast(out)
 
 
-def one_tensor(world, raw, operation, nbytes):
-    """Both work in place, so they are checked first, and then timed on zeros."""
+def one_tensor(world, raw, operation, nbytes, in_place=True):
+    """Both are checked first, and then timed on zeros, which stay zeros in place."""
     x = raw.tensor(np.zeros(nbytes // 4, np.float32))
+    out = x if in_place else raw.tensor(np.zeros(nbytes // 4, np.float32))
     contenders = {
-        "ours": partial(getattr(world, operation), x, out=x),
-        "raw": partial(getattr(raw, operation), x),
+        "ours": partial(getattr(world, operation), x, out=out),
+        "raw": partial(getattr(raw, operation), x, out),
     }
     for run in contenders.values():
+        out[:] = 0
         x[:] = world.rank + 1
         run()
-        assert (x == (1 if operation == "broadcast" else sum(range(world.size + 1)))).all()
+        assert (out == (1 if operation == "broadcast" else sum(range(world.size + 1)))).all()
     x[:] = 0
     return contenders
 
@@ -63,20 +80,27 @@ def scalars(world, raw, as_tensors):
     totals = world.all_reduce(tree)
     assert all(totals[key] == world.size * value for key, value in tree.items())
     zeros = [scalar(0) for _ in range(SCALARS)]
-    return {"ours": partial(world.all_reduce, tree), "raw": lambda: list(map(raw.all_reduce, zeros))}
+    return {
+        "ours": partial(world.all_reduce, tree),
+        "raw": lambda: [raw.all_reduce(zero, zero) for zero in zeros],
+    }
+
+
+def cases(world, raw):
+    tensor, largest = partial(one_tensor, world, raw), SIZES[-1]
+    for nbytes in SIZES:
+        yield f"all_reduce, {size(nbytes)}", tensor("all_reduce", nbytes)
+    yield f"all_reduce, {size(largest)}, not in place", tensor("all_reduce", largest, False)
+    yield f"broadcast, {size(largest)}", tensor("broadcast", largest)
+    yield f"dict of {SCALARS} floats, or {SCALARS} calls", scalars(world, raw, False)
+    yield f"dict of {SCALARS} 0-d tensors, or {SCALARS} calls", scalars(world, raw, True)
 
 
 def measure(world, raw):
-    cases = {
-        **{f"all_reduce, {size(n)}": partial(one_tensor, world, raw, "all_reduce", n) for n in SIZES},
-        f"broadcast, {size(SIZES[-1])}": partial(one_tensor, world, raw, "broadcast", SIZES[-1]),
-        f"dict of {SCALARS} floats": partial(scalars, world, raw, False),
-        f"dict of {SCALARS} 0-d tensors": partial(scalars, world, raw, True),
-    }
     rows = []
-    for name, contenders in cases.items():
-        ours, theirs = race(contenders(), 0.7, agree=partial(world.all_reduce, op="max")).values()
-        rows.append((name, timed(ours), timed(theirs), f"{theirs.median / ours.median:.2f}×"))
+    for name, contenders in cases(world, raw):
+        ours, theirs = race(contenders, 0.7, agree=partial(world.all_reduce, op="max")).values()
+        rows.append((name, timed(ours), timed(theirs), f"{theirs.median / ours.median:.3g}×"))
     if world.is_main:
         title = f"{world.transport}, {world.size} processes, float32"
         print_table(title, ["call", "collectives", f"raw {world.transport}", "speed"], rows)
@@ -88,9 +112,29 @@ def on_gloo(folder, world):
     raw.close()
 
 
+def run_gloo(ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        collectives.launch(partial(on_gloo, folder), ranks, "gloo")
+
+
+def run_mpi(ranks):
+    """mpiexec listens on every interface, so it runs in a network namespace with only loopback."""
+    mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
+    isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"']
+    rank = [sys.executable, "-m", "benchmarks.network", "--mpi-rank"]
+    command = [*isolated, "sh", mpiexec, "-n", str(ranks), *rank]
+    subprocess.run(command, check=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+
+def main(arguments):
+    if arguments == ["--mpi-rank"]:
+        return measure(collectives.init("mpi"), RawMpi())
+    runs = {"gloo": run_gloo, "mpi": run_mpi}
+    ranks = int(arguments.pop()) if arguments and arguments[-1].isdigit() else 2
+    for name in arguments or runs:
+        runs[name](ranks)
+    return None
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["mpi"]:
-        measure(collectives.init("mpi"), RawMpi())
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            collectives.launch(partial(on_gloo, folder), int([2, *sys.argv[2:]][-1]), "gloo")
+    main(sys.argv[1:])

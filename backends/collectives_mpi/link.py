@@ -94,7 +94,11 @@ class MpiLink(Link):
         return self._comm
 
     def _wait(
-        self, requests: list[MPI.Request], peers: list[int] | None, receives: int, timeout: float | None
+        self,
+        requests: list[MPI.Request],
+        peers: list[int] | None,
+        receives: int,
+        timeout: float | None,
     ) -> None:
         """`peers` has each request's, or is None for a collective. The receives come first."""
         try:

@@ -30,15 +30,15 @@ class Mpi(Transport):
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise UnsupportedError(f"mpi4py cannot load an MPI library: {error}") from error
+        _require_running(MPI)
         # An MPI that is not the launcher's own makes each process a world of one.
-        if MPI.COMM_WORLD.size == 1 and "1" not in map(os.environ.get, _LAUNCH_VARIABLES[:3]):
-            return None
-        return self.wrap(MPI.COMM_WORLD, timeout)
+        return self.wrap(MPI.COMM_WORLD, timeout) if MPI.COMM_WORLD.size > 1 else None
 
     def wrap(self, handle: Any, timeout: float | None) -> Link | None:
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi is None or not isinstance(handle, mpi.Comm):
             return None
+        _require_running(mpi)
         if not handle or handle.Is_inter():
             raise UnsupportedError("the communicator must be an intracommunicator, and not null.")
         if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
@@ -49,3 +49,9 @@ class Mpi(Transport):
         from collectives_mpi.link import join
 
         return join(handle, timeout)
+
+
+def _require_running(mpi: Any) -> None:
+    """Any other call would abort the process."""
+    if mpi.Is_finalized() or not mpi.Is_initialized():
+        raise UnsupportedError("MPI is not running: call this between MPI.Init and MPI.Finalize.")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.distributed import ProcessGroupGloo, Work
+from torch.distributed import PrefixStore, ProcessGroupGloo, Store, Work
 
 from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
 from collectives_torch import gloo_calls
@@ -44,6 +44,10 @@ class GlooLink(Link):
 
     frame_bytes = 32 << 10  # only the part that is used travels
     round_bytes = 8 << 20  # a round costs several wake-ups of a thread
+    gpus: list[list[bytes]]
+    """For each rank, the GPUs that it offers to NCCL."""
+    store: Store | None = None
+    """Where NCCL's ranks will meet. Rank 0 may serve it for them, even if it has no GPU."""
 
     def __init__(
         self,
@@ -52,9 +56,8 @@ class GlooLink(Link):
         gather: Gather,
         device: Callable[[], Any],
         timeout: float | None,
-        gpus: Sequence[str] = (),
     ) -> None:
-        """`device` makes gloo's end of the network. `gpus` are those that NCCL can use here."""
+        """`device` makes gloo's end of the network."""
         super().__init__(rank, size)
         self._device = device
         self._peers = [peer for peer in range(size) if peer != rank]
@@ -69,13 +72,16 @@ class GlooLink(Link):
                 text = np.zeros(_FAREWELL_BYTES, np.uint8)
                 work = self._post("recv", torch.from_numpy(text), peer, _FAREWELL)
                 self._unwatched[peer] = work, text
-            own = "\n".join([socket.gethostname(), *gpus]).encode()
+            own = "\n".join([socket.gethostname(), *self._own_gpus()]).encode()
             introductions = [text.split(b"\n") for text in self.gather(range(size), timeout, own)]
         except BaseException:
             GlooLink.close(self)
             raise
-        hosts, self._gpus = [i[0] for i in introductions], [i[1:] for i in introductions]
+        hosts, self.gpus = [i[0] for i in introductions], [i[1:] for i in introductions]
         self.local_rank = hosts[:rank].count(hosts[rank])
+
+    def _own_gpus(self) -> list[str]:
+        return []
 
     def exchange(
         self, sends: Parcels, receives: Parcels, timeout: float | None, channel: int = 0
@@ -127,7 +133,9 @@ class GlooLink(Link):
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
         gather = partial(self.gather, ranks, timeout)
-        return GlooLink(ranks.index(self.rank), len(ranks), gather, self._device, timeout)
+        link = type(self)(ranks.index(self.rank), len(ranks), gather, self._device, timeout)
+        link.store = self.store and PrefixStore(name, self.store)
+        return link
 
     def close(self, failure: PeerError | None = None) -> None:
         group, self._group = self._group, None
@@ -145,7 +153,7 @@ class GlooLink(Link):
             with contextlib.suppress(RuntimeError):
                 group.recv([torch.empty(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
         self._helpers.stop(_SETTLE_SECONDS)
-        self._unwatched = {}
+        self._unwatched, self.store = {}, None
 
     def _usable(self) -> Any:
         if (group := self._group) is None:
@@ -215,7 +223,9 @@ class GlooLink(Link):
             return PeerError(str(failure), failure.ranks)
         if exits:
             return self.departed(sorted(exits))
-        return PeerError(f"gloo lost its connection to one of ranks {sorted(peers)}.", sorted(peers))
+        return PeerError(
+            f"gloo lost its connection to one of ranks {sorted(peers)}.", sorted(peers)
+        )
 
 
 def _connected(rank: int, size: int, gather: Gather, device: Callable[[], Any]) -> Any:

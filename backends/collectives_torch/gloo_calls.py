@@ -67,6 +67,7 @@ def _filled(leaf: Leaf, rank: int, x: Any, out: Any) -> tuple[Any, torch.Tensor]
     target = leaf.targets[rank]
     result = out if _is_dense(out) else empty(target.shape, target.dtype, target.device)
     if isinstance(result, torch.Tensor):
+        torch.autograd.graph.increment_version(result)  # gloo does not tell autograd of its write
         tensor = result.detach()
         if x is not None and x is not result:
             tensor.copy_(x.detach())

@@ -25,6 +25,7 @@ _OPS = {
     ReduceOp.OR: dist.ReduceOp.MAX,
     ReduceOp.AND: dist.ReduceOp.MIN,
 }
+_local = TorchLocal()
 
 
 def why_not(leaf: Leaf) -> str | None:
@@ -49,8 +50,9 @@ def run_leaf(
         return None
     if leaf.concat_dim is None:
         return pieces[0].clone()
-    join = torch.stack if leaf.stack else torch.cat
-    return join(pieces, leaf.concat_dim)
+    if leaf.stack:
+        pieces = [piece.unsqueeze(leaf.concat_dim) for piece in pieces]
+    return _local.concat(pieces, leaf.concat_dim)
 
 
 def _reduce(group: Any, call: Call, leaf: Leaf, x: Tensor, out: Tensor | None) -> Tensor | None:
@@ -78,7 +80,7 @@ def _reduce(group: Any, call: Call, leaf: Leaf, x: Tensor, out: Tensor | None) -
     if rank not in call.receivers:
         return None
     if leaf.op is ReduceOp.MEAN:
-        total = TorchLocal().divide(total, call.members)
+        total = _local.divide(total, call.members)
     return total.to(x.dtype)
 
 
@@ -143,6 +145,7 @@ def _room(
     """`out`, if NCCL can write it as it is."""
     if out is not None and out.dtype is dtype and out.is_contiguous():
         if not out.is_conj() and not out.is_neg():
+            torch.autograd.graph.increment_version(out)  # NCCL does not tell autograd of its write
             return out
     return torch.empty(shape, dtype=dtype, device=device)
 

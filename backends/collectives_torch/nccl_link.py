@@ -3,40 +3,32 @@
 NCCL cannot survive ranks that disagree, so it only sees calls that all have entered and agreed on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from collectives import Call, Declined, Device, Link, LinkRunner, PeerError
+from collectives import Call, Declined, Device, LinkRunner, PeerError
 from collectives_torch.gloo import GlooLink
 from collectives_torch.names import torch_device
 from collectives_torch.nccl_calls import run_leaf, why_not
-from collectives_torch.rendezvous import Gather
 from collectives_torch.waiting import FOREVER
 
 
 class NcclLink(GlooLink):
     """To a `GlooLink` it is one too, so a rank with no GPU can be in the same world."""
 
-    def __init__(
-        self,
-        rank: int,
-        size: int,
-        gather: Gather,
-        device: Callable[[], Any],
-        timeout: float | None,
-        store: dist.Store,
-    ) -> None:
-        self._store = store
-        self._communicators: dict[tuple[Device, ...], Any] = {}
-        count = torch.cuda.device_count()
-        uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-        super().__init__(rank, size, gather, device, timeout, uuids)
+    @cached_property
+    def _communicators(self) -> dict[tuple[Device, ...], Any]:
+        return {}
+
+    def _own_gpus(self) -> list[str]:
+        indices = range(torch.cuda.device_count())
+        return [str(torch.cuda.get_device_properties(index).uuid) for index in indices]
 
     def prepare(self, call: Call) -> LinkRunner | Declined:
         devices = _device_of_each_rank(call)
@@ -44,7 +36,7 @@ class NcclLink(GlooLink):
             return super().prepare(call)
         if devices is None:
             return Declined("not every rank has its tensors on one CUDA device")
-        gpus = [dict(enumerate(own)).get(d.index or 0) for own, d in zip(self._gpus, devices)]
+        gpus = [dict(enumerate(own)).get(d.index or 0) for own, d in zip(self.gpus, devices)]
         if None in gpus:
             return Declined(f"rank {gpus.index(None)} has no NCCL")
         if len(set(gpus)) < len(gpus):
@@ -80,13 +72,10 @@ class NcclLink(GlooLink):
             kind: Any = dist.ProcessGroupNCCL
             options = kind.Options()
             options._timeout = timedelta(seconds=timeout) if timeout else FOREVER
-            store = dist.PrefixStore(f"nccl/{len(self._communicators)}", self._store)
+            assert self.store
+            store = dist.PrefixStore(f"nccl/{len(self._communicators)}", self.store)
             self._communicators[devices] = kind(store, self.rank, self.size, options)
         return self._communicators[devices]
-
-    def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
-        gather, store = partial(self.gather, ranks, timeout), dist.PrefixStore(name, self._store)
-        return NcclLink(ranks.index(self.rank), len(ranks), gather, self._device, timeout, store)
 
     def close(self, failure: PeerError | None = None) -> None:
         super().close(failure)

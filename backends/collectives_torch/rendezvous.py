@@ -1,103 +1,156 @@
 """How ranks find each other through one of torch's stores.
 
-A store's own waits hear no Ctrl-C and name nobody, so these poll.
+A store's own waits name nobody, so these poll. Its requests hear no Ctrl-C, and wait for ever for a
+server that has stopped, so a thread makes them.
 """
 
 import contextlib
 import math
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
-from torch.distributed import DistError, Store, TCPStore
+from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
 from collectives import ArgumentError, Link, MismatchError, PeerError
 
+T = TypeVar("T")
 # Takes this rank's text, and gives every rank's. All ranks call it.
 Gather: TypeAlias = Callable[[bytes], list[bytes]]
 
 _REQUEST_TIMEOUT = timedelta(seconds=10)
+_LONGEST_PAUSE, _GRACE_SECONDS = 0.1, 3.0
+_TICKETS, _NOTICE = "collectives/tickets", "collectives/notice"
 
 
 class RollCall:
     """A `Gather` through a store, which may hold the keys of earlier meetings and of restarts.
 
-    So rank 0 draws a token, and hands it to each rank in answer to a number that the rank drew.
+    So this meeting's keys go under a token that rank 0 draws. Each other rank takes a ticket, and
+    believes only a notice of the token that rank 0 posted after that ticket was taken.
     """
 
+    store: Store
+    """This meeting's part of the store, until the `with` block ends."""
+
     def __init__(
-        self, reach: Callable[[], Store | None], rank: int, size: int, timeout: float | None
+        self, reach: Callable[[], Store], rank: int, size: int, timeout: float | None
     ) -> None:
-        """`reach` gives the store, or None while nobody serves it."""
-        self._reach, self._rank, self._size, self._timeout = reach, rank, size, timeout
+        """`reach` gives the store. Off rank 0, it is tried until rank 0 serves one."""
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self._reach = reach
         self._deadline = time.monotonic() + (timeout or math.inf)
         self._rounds = 0
-        self.store: Store
-        self.token = secrets.token_hex(8)
-        if rank == 0:
-            self.store = reach()  # type: ignore[assignment]
+
+    def __enter__(self) -> Self:
+        if self.rank == 0:
+            self._token, self._whole = secrets.token_hex(8), self._reach()
+            self.store = PrefixStore(f"collectives/{self._token}", self._whole)
         else:
-            self._ask_for_token()
+            self._supervised(self._take_seat)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Free rank 0's port, which a traceback would otherwise hold."""
+        vars(self).pop("_whole", None)
+        del self.store
 
     def __call__(self, text: bytes) -> list[bytes]:
-        self._rounds += 1
-        store = self.store
-        keys = [f"collectives/{self.token}/{self._rounds}/{rank}" for rank in range(self._size)]
-        absent = [rank for rank in range(self._size) if rank != self._rank]
+        return self._supervised(lambda: self._gather(text))
+
+    def _supervised(self, work: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        thread = threading.Thread(target=run, name="collectives-meeting", daemon=True)
+        thread.start()
         try:
-            store.set(keys[self._rank], text)  # type: ignore[arg-type]
+            while not wait([future], _LONGEST_PAUSE).done:
+                if time.monotonic() > self._deadline + _GRACE_SECONDS:
+                    raise PeerError(
+                        f"what listens at rank 0's address did not answer within {self.timeout:g} "
+                        "s. Either rank 0 has stopped, or another program has that port.",
+                        [0],
+                    )
+        except BaseException:
+            self._deadline = -math.inf
+            raise
+        finally:
+            thread.join(5 * _LONGEST_PAUSE)  # if it woke in torch as Python exits, that would abort
+        return future.result()
+
+    def _gather(self, text: bytes) -> list[bytes]:
+        self._rounds += 1
+        keys = [f"{self._rounds}/{rank}" for rank in range(self.size)]
+        absent = [rank for rank in range(self.size) if rank != self.rank]
+        try:
+            self.store.set(keys[self.rank], text)  # type: ignore[arg-type]
             for _ in self._polls():
-                absent = [rank for rank in absent if not store.check([keys[rank]])]
+                absent = [rank for rank in absent if not self.store.check([keys[rank]])]
                 if not absent:
-                    return [store.get(key) for key in keys]
-                if self._rank == 0:
-                    self._answer(absent)
+                    return [self.store.get(key) for key in keys]
+                self._hear_complaint()
+                if self.rank == 0:
+                    tickets = self._whole.add(_TICKETS, 0)
+                    self._whole.set(_NOTICE, f"{self._token} {self.size} {tickets}")
         except DistError:
             others = [rank for rank in absent if rank]
             raise PeerError(
                 "rank 0 gave up the meeting" + f" before ranks {others} came" * bool(others) + ".",
                 others or [0],
             ) from None
-        raise Link.missing(absent, self._timeout)
+        raise Link.missing(absent, self.timeout)
 
-    def _answer(self, ranks: list[int]) -> None:
-        for question in (f"collectives/question/{rank}" for rank in ranks):
-            if self.store.check([question]):
-                key = f"collectives/answer/{self.store.get(question).hex()}"
-                if not self.store.check([key]):
-                    self.store.set(key, f"{self.token} {self._size}")
+    def _take_seat(self) -> None:
+        self.store, size = self._await_notice()
+        if size != self.size:
+            complaint = f"rank {self.rank} passed size={self.size}, but rank 0 passed size={size}."
+        elif self.store.add(f"seat/{self.rank}", 1) > 1:
+            complaint = f"two processes passed rank={self.rank}. Give each a rank of its own."
+        else:
+            return
+        with contextlib.suppress(DistError):
+            self.store.set("complaint", complaint)
+        raise MismatchError(complaint)
 
-    def _ask_for_token(self) -> None:
-        number = secrets.token_hex(8)
-        key, store = f"collectives/answer/{number.encode().hex()}", None
+    def _await_notice(self) -> tuple[Store, int]:
+        """This meeting's part of the store, and the size that rank 0 passed."""
+        store, problem = None, ""
         for _ in self._polls():
             try:
-                if store is None and (store := self._reach()) is not None:
-                    store.set(f"collectives/question/{self._rank}", number)
-                if store is not None and store.check([key]):
-                    self.store, (self.token, size) = store, store.get(key).decode().split()
-                    return self._check_seat(int(size))
-            except DistError:  # it was an earlier meeting's, which has ended
-                store = None
-        raise Link.missing([0], self._timeout)
+                if store is None:
+                    store, problem = self._reach(), ""
+                    ticket = store.add(_TICKETS, 1)
+                if store.check([_NOTICE]):
+                    token, size, tickets = store.get(_NOTICE).decode().split()
+                    if int(tickets) >= ticket:
+                        return PrefixStore(f"collectives/{token}", store), int(size)
+            except (OSError, RuntimeError) as error:  # none is served yet, or one has just ended
+                store, problem = None, f" The last attempt: {error}".splitlines()[0]
+        raise PeerError(f"{Link.missing([0], self.timeout)}{problem}", [0])
 
-    def _check_seat(self, size: int) -> None:
-        if size != self._size:
-            raise MismatchError(
-                f"rank {self._rank} passed size={self._size}, but rank 0 passed size={size}."
-            )
-        if self.store.add(f"collectives/{self.token}/seat/{self._rank}", 1) > 1:
-            raise MismatchError(f"two processes passed rank={self._rank}. Give each its own.")
+    def _hear_complaint(self) -> None:
+        if self.store.check(["complaint"]):
+            if self.rank == 0:
+                time.sleep(5 * _LONGEST_PAUSE)  # the store ends with it, and others have to read
+            raise MismatchError(self.store.get("complaint").decode(errors="replace"))
 
     def _polls(self) -> Iterator[None]:
         pause = 0.001
         yield
         while time.monotonic() < self._deadline:
             time.sleep(pause)
-            pause = min(1.5 * pause, 0.1)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
             yield
 
 
@@ -148,12 +201,24 @@ def serve(host: str, port: int) -> Store:
     )
 
 
-def dial(host: str, port: int) -> Store | None:
-    with contextlib.suppress(OSError):  # the store's own retries are slow, and fill the log
+def serve_as_torch_does(host: str, port: int) -> Store:
+    """On every interface, so that `init_process_group` shares the server, before or after."""
+    try:
+        return TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+    except DistError as error:
+        raise ArgumentError(
+            f"rank 0 cannot serve at {host}:{port}: {str(error).splitlines()[0]}. Set MASTER_PORT "
+            "to a free port, and MASTER_ADDR to an address of rank 0's machine."
+        ) from None
+
+
+def dial(host: str, port: int) -> Store:
+    try:  # the store's own retries are slow, and fill the log
         with socket.create_connection((host, port), timeout=2) as probe:
             address = probe.getpeername()[0]
-        return TCPStore(address, port, timeout=_REQUEST_TIMEOUT)
-    return None
+    except OSError as error:
+        raise OSError(f"nobody answers at {host}:{port} ({error}).") from None
+    return TCPStore(address, port, timeout=_REQUEST_TIMEOUT)
 
 
 def address_towards(host: str, port: int) -> str:

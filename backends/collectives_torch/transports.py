@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from collectives import ArgumentError, Link, Meeting, Transport, UnsupportedError
 
 if TYPE_CHECKING:
+    from collectives_torch.gloo import GlooLink
     from collectives_torch.rendezvous import RollCall
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -19,45 +20,48 @@ _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 class Gloo(Transport):
     name = "gloo"
     priority = -10
-    _keeps_store = False
 
     def open(self, meeting: Meeting) -> Link:
         if reason := self._unavailable():
             raise UnsupportedError(f"the transport '{self.name}' cannot be used: {reason}.")
         if meeting.port is None:
             return self._meet_in_file(meeting)
-        from collectives_torch.rendezvous import RollCall, address_towards, dial, serve
+        from collectives_torch.rendezvous import RollCall, dial, serve
 
-        rank, size, timeout, host, port = meeting
-        roll = RollCall(partial(dial if rank else serve, host, port), rank, size, timeout)
-        own = address_towards(host, port) if rank else host
-        return self._link(roll, rank, size, partial(_device, hostname=own), timeout)
+        where = meeting.address, meeting.port
+        reach = partial(dial if meeting.rank else serve, *where)
+        roll = RollCall(reach, meeting.rank, meeting.size, meeting.timeout)
+        own = (
+            partial(_device_towards, *where)
+            if meeting.rank
+            else partial(_device, hostname=where[0])
+        )
+        return self._meet(roll, own)
 
     def from_environment(self, timeout: float | None) -> Link | None:
-        if not all(map(os.environ.get, _LAUNCH_VARIABLES)) or self._unavailable():
+        if not all(map(os.environ.get, _LAUNCH_VARIABLES)):
             return None
-        import torch.distributed as dist
-
-        from collectives_torch.rendezvous import RollCall, address_towards, dial
-
         rank, size, port = map(_integer, ("RANK", "WORLD_SIZE", "MASTER_PORT"))
         if not 0 <= rank < size:
             raise ArgumentError(f"RANK is {rank}, but WORLD_SIZE is {size}.")
-        host = os.environ["MASTER_ADDR"]
-        reach: Callable[[], dist.Store | None] = partial(dial, host, port)
-        if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            # As `init_process_group` does it, so that the two share one server, in either order.
-            reach = partial(
-                dist.TCPStore, host, port, is_master=True, wait_for_workers=False, multi_tenant=True
-            )
-        roll = RollCall(reach, rank, size, timeout)
-        device = _named_device() or partial(_device, hostname=address_towards(host, port))
-        link = self._link(roll, rank, size, device, timeout)
-        if "LOCAL_RANK" in os.environ:
-            link.local_rank = _integer("LOCAL_RANK")
+        if not 0 < port < 1 << 16:
+            raise ArgumentError(f"MASTER_PORT is {port}, but must be from 1 to 65535.")
+        local_rank = _integer("LOCAL_RANK") if os.environ.get("LOCAL_RANK") else None
+        if size == 1 or self._unavailable():
+            return None
+        from collectives_torch.rendezvous import RollCall, dial, serve_as_torch_does
+
+        where = os.environ["MASTER_ADDR"], port
+        serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        roll = RollCall(
+            partial(serve_as_torch_does if serves else dial, *where), rank, size, timeout
+        )
+        link = self._meet(roll, _named_device() or partial(_device_towards, *where))
+        if local_rank is not None:
+            link.local_rank = local_rank
         return link
 
-    def wrap(self, handle: object, timeout: float | None) -> Link | None:
+    def wrap(self, handle: Any, timeout: float | None) -> Link | None:
         dist = sys.modules.get("torch.distributed")
         if not isinstance(handle, getattr(dist, "ProcessGroup", ())) or not self._suits(handle):
             return None
@@ -65,29 +69,45 @@ class Gloo(Transport):
 
         from collectives_torch.rendezvous import RollCall
 
-        group: Any = handle
-        rank, size = group.rank(), group.size()
-        roll = RollCall(group.get_group_store, rank, size, timeout)
+        roll = RollCall(handle.get_group_store, handle.rank(), handle.size(), timeout)
         device = _named_device() or partial(ProcessGroupGloo.create_default_device, lazy_init=False)
-        return self._link(roll, rank, size, device, timeout)
+        return self._meet(roll, device)
 
     def _meet_in_file(self, meeting: Meeting) -> Link:
         from torch.distributed import FileStore
 
         from collectives_torch.rendezvous import RollCall
 
-        rank, size, timeout, address, _ = meeting
-        path = f"{address}.store"
+        path = f"{meeting.address}.store"
+        if os.path.isdir(meeting.address):
+            path = os.path.join(meeting.address, ".store")
         try:  # the store would wait for minutes for a folder that is missing
             os.close(os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600))
         except OSError as error:
-            raise ArgumentError(f"the ranks cannot meet at {address}: {error}.") from None
-        roll = RollCall(partial(FileStore, path, -1), rank, size, timeout)
-        link = self._link(roll, rank, size, partial(_device, hostname="127.0.0.1"), timeout)
-        if rank == 0 and not self._keeps_store:
+            raise ArgumentError(f"the ranks cannot meet at {meeting.address}: {error}.") from None
+        roll = RollCall(partial(FileStore, path, -1), meeting.rank, meeting.size, meeting.timeout)
+        return self._meet(roll, partial(_device, hostname="127.0.0.1"), path)
+
+    def _meet(self, roll: "RollCall", device: Callable[[], Any], file: str | None = None) -> Link:
+        with roll:
+            link = self._link_type()(roll.rank, roll.size, roll, device, roll.timeout)
+            if any(link.gpus):
+                link.store = roll.store
+                return link
+        if file and roll.rank == 0:
             with contextlib.suppress(OSError):
-                os.remove(path)
+                os.remove(file)
+        try:  # a rank that left now could start its next meeting in the store that is going
+            link.gather(range(roll.size), roll.timeout, b"")
+        except BaseException:
+            link.close()
+            raise
         return link
+
+    def _link_type(self) -> "type[GlooLink]":
+        from collectives_torch.gloo import GlooLink
+
+        return GlooLink
 
     def _unavailable(self) -> str | None:
         if not importlib.util.find_spec("torch"):
@@ -100,23 +120,15 @@ class Gloo(Transport):
     def _suits(self, process_group: Any) -> bool:
         return True
 
-    def _link(
-        self,
-        roll: "RollCall",
-        rank: int,
-        size: int,
-        device: Callable[[], Any],
-        timeout: float | None,
-    ) -> Link:
-        from collectives_torch.gloo import GlooLink
-
-        return GlooLink(rank, size, roll, device, timeout)
-
 
 class Nccl(Gloo):
     name = "nccl"
     priority = 10  # above `shm`, which would take CUDA tensors through the host
-    _keeps_store = True  # for the communicators, which are made when first needed
+
+    def _link_type(self) -> "type[GlooLink]":
+        from collectives_torch.nccl_link import NcclLink
+
+        return NcclLink
 
     def _unavailable(self) -> str | None:
         if reason := super()._unavailable():
@@ -128,30 +140,19 @@ class Nccl(Gloo):
         return None if torch.cuda.is_available() else "torch finds no CUDA device"
 
     def _suits(self, process_group: Any) -> bool:
-        from torch.distributed import get_backend
-
-        return not self._unavailable() and get_backend(process_group) != "gloo"
-
-    def _link(
-        self,
-        roll: "RollCall",
-        rank: int,
-        size: int,
-        device: Callable[[], Any],
-        timeout: float | None,
-    ) -> Link:
-        from torch.distributed import PrefixStore
-
-        from collectives_torch.nccl_link import NcclLink
-
-        store = PrefixStore(f"collectives/{roll.token}", roll.store)
-        return NcclLink(rank, size, roll, device, timeout, store)
+        return not self._unavailable() and process_group.name() != "gloo"
 
 
 def _device(**where: str) -> Any:
     from torch.distributed import ProcessGroupGloo
 
     return ProcessGroupGloo.create_device(**where, lazy_init=False)
+
+
+def _device_towards(host: str, port: int) -> Any:
+    from collectives_torch.rendezvous import address_towards
+
+    return _device(hostname=address_towards(host, port))
 
 
 def _named_device() -> Callable[[], Any] | None:

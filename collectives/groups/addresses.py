@@ -7,6 +7,7 @@ from collectives.core.errors import ArgumentError, UnsupportedError
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]/]+)\]|(?P<host>[^:/\[\]]*)):(?P<port>[0-9]+)")
 _EVERY_INTERFACE = re.compile(r"[0.:]*|\*")
+_BARE_HOST = re.compile(r"localhost|[0-9]+(\.[0-9]+){3}")  # as a path, it would only time out
 
 
 def parse_address(address: object) -> tuple[str, int | None]:
@@ -31,4 +32,6 @@ def parse_address(address: object) -> tuple[str, int | None]:
 
 
 def _names_a_host(address: str) -> bool:
+    if _BARE_HOST.fullmatch(address.strip()):
+        return True
     return "://" in address or (":" in address and "/" not in address)

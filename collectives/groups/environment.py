@@ -5,9 +5,10 @@ import os
 from collectives.core.errors import UnsupportedError
 
 _TORCHRUN = (
-    "It needs torch, and all of RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, which torchrun sets."
+    "Joining needs torch (for 'nccl', with a GPU), and all of RANK, WORLD_SIZE, MASTER_ADDR and "
+    "MASTER_PORT, which torchrun sets."
 )
-_MPIEXEC = "It needs mpi4py, on the same MPI library as the launcher."
+_MPIEXEC = "Joining needs mpi4py, on the same MPI library as the launcher."
 _SCHEDULER = (
     "Start the ranks with torchrun or mpiexec, or set RANK, WORLD_SIZE, MASTER_ADDR and "
     "MASTER_PORT, or call collectives.connect('host:port', rank, size)."
@@ -29,9 +30,15 @@ _RANKS = {"PMIX_RANK": _MPIEXEC, "PALS_RANKID": _SCHEDULER, "RANK": _TORCHRUN}
 
 
 def is_alone() -> bool:
-    """Whether a launcher says that it started this process and no other."""
-    sizes = [os.environ.get(name) for name, way_out in _SIZES.items() if way_out is not _SCHEDULER]
-    return set(filter(None, sizes)) == {"1"}
+    """Whether torchrun or mpiexec started this process and no other, whatever job it is within.
+
+    A bare WORLD_SIZE=1 proves nothing: container images set it.
+    """
+    environ = os.environ
+    if environ.get("TORCHELASTIC_RUN_ID"):
+        return environ.get("WORLD_SIZE") == "1"
+    sizes = {environ.get(name) for name, way_out in _SIZES.items() if way_out is _MPIEXEC}
+    return sizes - {None, ""} == {"1"} and environ.get("WORLD_SIZE", "") in ("", "1")
 
 
 def refuse_unjoined_launch(transport: str) -> None:
@@ -42,9 +49,11 @@ def refuse_unjoined_launch(transport: str) -> None:
     evidence = [name for name in sizes if os.environ[name] != "1"]
     evidence += [name for name in _RANKS if os.environ.get(name, "0") not in ("", "0")]
     if evidence:
-        name, which = evidence[0], "no transport" if transport == "auto" else f"'{transport}'"
+        name, way_out = evidence[0], (_SIZES | _RANKS)[evidence[0]]
+        who = "no transport can" if transport == "auto" else f"'{transport}' cannot"
+        if transport != "auto":
+            way_out = f"Try transport='auto'. {way_out}"
         raise UnsupportedError(
-            f"{name}={os.environ[name]} says that this process is one of several, but {which} "
-            f"{'can' if transport == 'auto' else 'cannot'} join them. {(_SIZES | _RANKS)[name]} "
-            f"To run alone on purpose, unset {name}."
+            f"{name}={os.environ[name]} says that this process is one of several, but {who} join "
+            f"them. {way_out} To run alone on purpose, unset {name}."
         )

@@ -11,19 +11,19 @@ from collectives.groups import environment, shm
 from collectives.groups.addresses import parse_address
 from collectives.groups.connection import DEFAULT_TIMEOUT, parse_timeout
 from collectives.groups.group import Group
-from collectives.groups.outcomes import launched
-from collectives.groups.settling import settle
+from collectives.groups.launching.outcomes import launched
+from collectives.groups.settling import AUTO, settle
 from collectives.groups.threads import Hub, ThreadLink
 from collectives.groups.transports import find_transport, known_transports
-from collectives.plugins.transport import Link, Meeting, Transport
+from collectives.plugins.transport import Meeting, Transport
 
-_AUTO, _SHM = "auto", shm.SharedMemory.name
+_SHM = shm.SharedMemory.name
 _open_worlds: list[tuple[int, Group]] = []  # with the process that joined each
 _initial: Group | None = None
 
 
 @entry_point
-def init(transport: str = _AUTO, timeout: float | None = DEFAULT_TIMEOUT) -> Group:
+def init(transport: str = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> Group:
     """The world of the processes that `torchrun`, `mpiexec` or `launch` started.
 
     A process that was started alone gets a world of one. One of several that cannot be joined gets
@@ -42,11 +42,17 @@ def init(transport: str = _AUTO, timeout: float | None = DEFAULT_TIMEOUT) -> Gro
     return _initial
 
 
+def adopt(world: Group) -> None:
+    """Have `init` return this world on every thread. For a process that `launch` started."""
+    global _initial
+    _initial = world
+
+
 def _from_environment(name: str, timeout: float | None) -> Group:
     if not environment.is_alone():
         for transport in _candidates(name):
             if link := transport.from_environment(timeout):
-                return _world(link, transport, name, timeout)
+                return _kept(settle(link, transport, name, timeout))
         environment.refuse_unjoined_launch(name)
     return Group(ThreadLink(Hub(1), 0), "threads", timeout)
 
@@ -57,7 +63,7 @@ def connect(
     rank: int,
     size: int,
     timeout: float | None = DEFAULT_TIMEOUT,
-    transport: str = _AUTO,
+    transport: str = "auto",
 ) -> Group:
     """Wait for `size` processes to call this with one `address`, and return their world.
 
@@ -70,11 +76,9 @@ def connect(
         raise ArgumentError(f"size is {size}, but there must be at least one rank.")
     if not 0 <= rank < size:
         raise OutOfRangeError(f"rank is {rank}, but the ranks are 0 to {size - 1}.")
-    name, meeting = (
-        _parse_transport(transport),
-        Meeting(rank, size, timeout, *parse_address(address)),
-    )
-    if meeting.port is None and (name == _SHM or (name == _AUTO and not shm.unavailable())):
+    name = _parse_transport(transport)
+    meeting = Meeting(rank, size, timeout, *parse_address(address))
+    if meeting.port is None and (name == _SHM or (name == AUTO and not shm.unavailable())):
         return _kept(Group(shm.SharedMemory().open(meeting), _SHM, timeout))
     refusals = []
     for candidate in _candidates(name):
@@ -83,7 +87,7 @@ def connect(
         except UnsupportedError as refusal:
             refusals.append(str(refusal))
         else:
-            return _world(link, candidate, name, timeout)
+            return _kept(settle(link, candidate, name, timeout))
     raise UnsupportedError("\n  ".join([f"the ranks cannot meet at {address!r}:", *refusals]))
 
 
@@ -104,21 +108,15 @@ def wrap(handle: object, timeout: float | None = DEFAULT_TIMEOUT) -> Group:
 
 
 def _parse_transport(transport: object) -> str:
-    if isinstance(transport, str) and transport.strip().lower() == _AUTO:
-        return _AUTO
+    if isinstance(transport, str) and transport.strip().lower() == AUTO:
+        return AUTO
     return find_transport(transport).name
 
 
 def _candidates(name: str) -> list[Transport]:
     """Those that the ranks may meet on. For `shm`, they first meet on another."""
     others = [transport for transport in known_transports() if transport.name != _SHM]
-    return others if name in (_AUTO, _SHM) else [find_transport(name)]
-
-
-def _world(link: Link, met_on: Transport, wanted: str, timeout: float | None) -> Group:
-    if wanted == met_on.name:
-        return _kept(Group(link, wanted, timeout))
-    return _kept(settle(link, met_on, timeout, insist_on_shm=wanted == _SHM))
+    return others if name in (AUTO, _SHM) else [find_transport(name)]
 
 
 def _kept(world: Group) -> Group:

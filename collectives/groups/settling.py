@@ -5,23 +5,26 @@ import os
 import secrets
 import socket
 
-from collectives.core.errors import CollectiveError, UnsupportedError
+from collectives.core.errors import CollectiveError, MismatchError, UnsupportedError
 from collectives.groups import shm
 from collectives.groups.group import Group
 from collectives.groups.transports import known_transports
 from collectives.plugins.transport import Link, Meeting, Transport
 
+AUTO = "auto"
 _MOST_SECONDS = 30.0  # for a meeting of ranks that have all just been heard from
 
 
-def settle(link: Link, met_on: Transport, timeout: float | None, insist_on_shm: bool) -> Group:
-    """The world on `shm` if all can share memory, unless all have a transport that outranks it."""
+def settle(link: Link, met_on: Transport, wanted: str, timeout: float | None) -> Group:
+    """The world on `wanted`. `AUTO` is `shm` if all can share memory, unless all have better."""
     with contextlib.ExitStack() as on_failure:
         met = on_failure.enter_context(Group(link, met_on.name, timeout))
+        wishes = [note.values for note in met._poll("init", wanted.encode)]
+        _require_one_wish(["".join(map(chr, wish)) for wish in wishes])
         # Transports that meet each other differ only in what they add, so the least one counts.
         least = min(_votes(met, met_on.priority))
-        shared = None
-        if insist_on_shm or least < shm.SharedMemory.priority:
+        insist_on_shm, shared = wanted == shm.SharedMemory.name, None
+        if insist_on_shm or (wanted == AUTO and least < shm.SharedMemory.priority):
             shared = _share_memory(met)
         if shared is None and insist_on_shm:
             reason = shm.unavailable() or "they are on several machines, or of several users"
@@ -33,6 +36,15 @@ def settle(link: Link, met_on: Transport, timeout: float | None, insist_on_shm: 
     met.close()
     shared.local_rank = link.rank
     return Group(shared, shm.SharedMemory.name, timeout)
+
+
+def _require_one_wish(wishes: list[str]) -> None:
+    for rank, wish in enumerate(wishes):
+        if wish != wishes[0]:
+            raise MismatchError(
+                f"rank {rank} passed transport={wish!r}, but rank 0 passed {wishes[0]!r}. Pass the "
+                "same on every rank."
+            )
 
 
 def _votes(met: Group, value: int) -> list[int]:
@@ -61,8 +73,9 @@ def _share_memory(met: Group) -> Link | None:
 def _all_reach(met: Group, address: str) -> bool:
     """Whether rank 0's socket is in reach. A meeting would wait for it, where this does not."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        if met.rank == 0:
+        if met.is_main:
             with contextlib.suppress(OSError):
                 probe.bind(address)
         met.barrier()
-        return all(_votes(met, int(probe.connect_ex(address) == 0)))
+        # Not rank 0 too: once connected to itself, its socket would refuse the others.
+        return all(_votes(met, int(met.is_main or probe.connect_ex(address) == 0)))

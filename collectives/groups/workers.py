@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from weakref import finalize
@@ -10,17 +11,22 @@ from weakref import finalize
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int, parse_list
 from collectives.groups.connection import DEFAULT_TIMEOUT
-from collectives.groups.crew import Crew
 from collectives.groups.group import Group
+from collectives.groups.launching.crew import Crew
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _here = threading.local()  # a rank runs all its functions on one thread
+# The crews that are running a function. Workers that are threads inherit it.
+_running: ContextVar[tuple[Crew, ...]] = ContextVar("running", default=())
 
 
 class Worker:
-    """What a function gets from `Workers`. Its attributes last from one function to the next."""
+    """One rank of `world`, which is cut into `groups` equal blocks of consecutive ranks.
+
+    `Workers` passes one to each function. Under a launcher, every rank makes its own.
+    """
 
     world: Group
     """All the workers."""
@@ -31,9 +37,11 @@ class Worker:
     state: dict[Any, Any]
     """For whatever should stay on this worker."""
 
-    def __init__(self, world: Group, groups: int) -> None:
+    def __init__(self, world: Group, groups: int = 1) -> None:
+        if not isinstance(world, Group):
+            raise UnsupportedError(f"Worker: world must be a Group, but is {world!r}.")
         self.world, self.state = world, {}
-        self.block_index = world.rank // (world.size // groups)
+        self.block_index = world.rank // (world.size // _parse_groups(groups, world.size))
         self.block = world.split(self.block_index) or world
 
     def __repr__(self) -> str:
@@ -68,6 +76,11 @@ class Workers:
     [10, 10, 50, 50]
     """
 
+    size: int
+    """The number of workers."""
+    groups: int
+    """The number of blocks."""
+
     def __init__(
         self,
         size: int,
@@ -77,9 +90,8 @@ class Workers:
         *,
         cpus: Sequence[int] | None = None,
     ) -> None:
-        self.size, self.groups = parse_int(size, "size"), parse_int(groups, "groups")
-        if self.groups < 1 or self.size % self.groups:
-            raise ArgumentError(f"Workers: groups is {groups}, which does not divide size {size}.")
+        self.size = parse_int(size, "size")
+        self.groups = _parse_groups(groups, self.size)
         pins = None if cpus is None else _parse_cpus(cpus, self.size)
         self._turn = threading.Lock()
         self._crew = Crew(self.size, transport, timeout)
@@ -109,8 +121,14 @@ class Workers:
     def _run(self, rank: int | None, fn: Callable[..., T], args: Any, kwargs: Any) -> list[T]:
         if not callable(fn):
             raise UnsupportedError(f"fn must be a function of the worker, but is {fn!r}.")
+        if self._crew in _running.get():
+            raise ArgumentError("a worker cannot give its own Workers a function: it would hang.")
         with self._turn:
-            return self._crew.run(partial(_call, rank, fn, args, kwargs))
+            token = _running.set((*_running.get(), self._crew))
+            try:
+                return self._crew.run(partial(_call, rank, fn, args, kwargs))
+            finally:
+                _running.reset(token)
 
     def close(self) -> None:
         """End the workers. This also happens when the object is dropped, and at exit."""
@@ -121,6 +139,13 @@ class Workers:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _parse_groups(value: int, size: int) -> int:
+    groups = parse_int(value, "groups")
+    if groups < 1 or size % groups:
+        raise ArgumentError(f"groups is {groups}, but must divide the {size} workers evenly.")
+    return groups
 
 
 def _parse_cpus(cpus: Sequence[int], size: int) -> list[int]:

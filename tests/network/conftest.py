@@ -1,58 +1,86 @@
 import contextlib
+import itertools
 
 import pytest
 
 import collectives
-from tests.network.processes import forked, free_port, state, under_mpiexec
+from tests.network.processes import (
+    MOST_RANKS,
+    communicator,
+    forked,
+    isolated,
+    nursery,
+    state,
+    under_mpiexec,
+)
+
+_ports = itertools.count(20000)
+
+
+@pytest.fixture(scope="session")
+def parent():
+    with nursery() as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def mpi_job():
+    with under_mpiexec(MOST_RANKS) as ranks:
+        ranks.run(lambda rank: communicator(MOST_RANKS).Free())  # all must start MPI together
+        yield ranks
 
 
 @pytest.fixture
-def processes():
+def processes(parent):
     """Makes new processes, which end with the test."""
     with contextlib.ExitStack() as stack:
-        yield lambda size: stack.enter_context(forked(size))
+        yield lambda size: stack.enter_context(forked(parent, size))
 
 
 @pytest.fixture
-def on_gloo(processes):
+def port():
+    """One that is free in the namespace of `processes`. Without a namespace, the test skips."""
+    isolated([])
+    return next(_ports)
+
+
+@pytest.fixture
+def address(port):
+    return f"127.0.0.1:{port}"
+
+
+@pytest.fixture
+def on_gloo(processes, tmp_path):
     """Makes new processes that have a world on gloo in `state.world`."""
 
     def make(size, timeout=60):
-        ranks, address = processes(size), f"127.0.0.1:{free_port()}"
-
         def join(rank):
-            state.world = collectives.connect(address, rank, size, 60, "gloo")
+            state.world = collectives.connect(tmp_path / "meeting", rank, size, 60, "gloo")
             state.world.timeout = timeout
 
+        ranks = processes(size)
         ranks.run(join)
         return ranks
 
     return make
 
 
-@pytest.fixture(scope="module")
-def mpi_job():
-    with under_mpiexec(3) as ranks:
-        yield ranks
-
-
 @pytest.fixture
 def on_mpi(mpi_job):
-    """Gives the three processes of one MPI job a new world in `state.world`."""
+    """Gives processes of the one MPI job a new world in `state.world`."""
 
     def make(size, timeout=60):
         def join(rank):
-            from mpi4py import MPI
-
-            state.world = collectives.wrap(MPI.COMM_WORLD, 60)
+            state.world = collectives.wrap(communicator(size), 60)
             state.world.timeout = timeout
 
-        assert size == len(mpi_job.ranks)
-        mpi_job.run(join)
-        return mpi_job
+        ranks = mpi_job.first(size)
+        ranks.run(join)
+        stack.callback(ranks.run, lambda rank: state.world.close())
+        return ranks
 
-    yield make
-    mpi_job.run(lambda rank: state.world.close())
+    with contextlib.ExitStack() as stack:
+        yield make
 
 
 @pytest.fixture(params=["gloo", "mpi"])

@@ -1,11 +1,12 @@
 """Processes that run the functions that a test sends them, and the launchers that start them.
 
-mpiexec and torchrun listen on every interface, so they run in a network namespace of their own.
+mpiexec and torchrun listen on every interface, and torch's store asks the DNS for the name of even
+a loopback peer. So they run in network namespaces that have nothing but loopback.
 """
 
 import contextlib
+import copy
 import functools
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -15,15 +16,19 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 import cloudpickle
 import pytest
 
+from collectives import PeerError
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+MOST_RANKS = 5
 PATIENCE = 90
+PROMPTLY = 20  # seconds: far below the worlds' timeout of 60, and long enough on a loaded machine
 _ISOLATE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 _ISOLATE += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -79,24 +84,34 @@ def finished(command):
     return process.returncode, output
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def communicator(size):
+    """The first ranks of an MPI job. Only they call this."""
+    from mpi4py.MPI import COMM_WORLD
+
+    return COMM_WORLD.Create_group(COMM_WORLD.group.Incl(range(size)))
 
 
-def listening():
-    """The (host, port) of each TCP socket on which this process listens."""
-    found = set()
+def tcp_sockets():
+    """Those of this process."""
     for name in os.listdir("/dev/fd"):
         with contextlib.suppress(OSError):
             each = socket.socket(fileno=int(name))
             try:
-                internet = each.family in (socket.AF_INET, socket.AF_INET6)
-                if internet and each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                    found.add(each.getsockname()[:2])
+                if each.family != socket.AF_UNIX and each.proto == socket.IPPROTO_TCP:
+                    yield each
             finally:
                 each.detach()
-    return found
+
+
+def listening():
+    """The hosts at which this process listens."""
+    option = socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    return {each.getsockname()[0] for each in tcp_sockets() if each.getsockopt(*option)}
+
+
+def blamed(errors):
+    assert all(isinstance(error, PeerError) for error in errors), errors
+    return [error.ranks for error in errors]
 
 
 class Processes:
@@ -104,15 +119,27 @@ class Processes:
         """Each pipe starts with the rank and the process id of its other end."""
         greeted = sorted((*_receive(pipe), pipe) for pipe in pipes)
         _, self.pids, self._pipes = zip(*greeted)
-        self.ranks = range(len(pipes))
+        self.ranks, self._busy = range(len(pipes)), set()
+
+    def first(self, size):
+        """The same processes, of which only so many take part."""
+        assert size <= len(self._pipes)
+        fewer = copy.copy(self)
+        fewer.ranks = range(size)
+        return fewer
 
     def start(self, fn, ranks=None):
         for rank in self.ranks if ranks is None else ranks:
+            assert rank not in self._busy, f"rank {rank} has not finished an earlier function"
+            self._busy.add(rank)
             self._pipes[rank].send_bytes(cloudpickle.dumps(fn))
 
     def outcomes(self, ranks=None, within=PATIENCE):
         """What each returned or raised."""
-        return [_receive(self._pipes[r], within) for r in (self.ranks if ranks is None else ranks)]
+        ranks = self.ranks if ranks is None else ranks
+        outcomes = [_receive(self._pipes[rank], within) for rank in ranks]
+        self._busy.difference_update(ranks)
+        return outcomes
 
     def attempt(self, fn, ranks=None, within=PATIENCE):
         self.start(fn, ranks)
@@ -154,39 +181,28 @@ def serve(pipe, rank):
 
 
 @contextlib.contextmanager
-def forked(size):
-    """New processes at little cost: copies of one that has imported torch and done nothing else."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "pytest", "collectives.groups", "collectives.testing"])
-    pipes, children = [], []
-    try:
-        for rank in range(size):
-            ours, theirs = context.Pipe()
-            pipes.append(ours)
-            with theirs:
-                children.append(context.Process(target=serve, args=(theirs, rank)))
-                children[-1].start()
-        yield Processes(pipes)
-    finally:
-        for child, pipe in zip(children, pipes):
-            child.kill()
-            child.join()
-            pipe.close()
+def _reception():
+    """A path for processes to call, and a function that waits for so many of them."""
+
+    def admit(size):
+        processes = Processes([Connection(listener.accept()[0].detach()) for _ in range(size)])
+        stack.callback(processes.hang_up)
+        return processes
+
+    with contextlib.ExitStack() as stack:
+        path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+        listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+        listener.settimeout(PATIENCE)
+        yield path, admit
 
 
 @contextlib.contextmanager
 def launched(size, commands):
     """The `size` processes of launchers. `commands` gets the script for them to run."""
-    with contextlib.ExitStack() as stack:
-        path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
-        listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
-        listener.settimeout(PATIENCE)
-        launchers = [
-            stack.enter_context(running(command))
-            for command in commands("-m", "tests.network.rank", path)
-        ]
-        processes = Processes([Connection(listener.accept()[0].detach()) for _ in range(size)])
-        stack.callback(processes.hang_up)
+    with _reception() as (path, admit), contextlib.ExitStack() as stack:
+        scripts = commands("-m", "tests.network.rank", path)
+        launchers = [stack.enter_context(running(command)) for command in scripts]
+        processes = admit(size)
         yield processes
         processes.hang_up()
         assert [launcher.wait(PATIENCE) for launcher in launchers] == [0] * len(launchers)
@@ -194,3 +210,49 @@ def launched(size, commands):
 
 def under_mpiexec(size):
     return launched(size, lambda *script: [mpiexec(size, *script)])
+
+
+def under_torchrun(size):
+    return launched(size, lambda *script: [torchrun(size, *script)])
+
+
+@contextlib.contextmanager
+def nursery():
+    """A process that has imported torch and done nothing else, so that copies of it are cheap."""
+    modules = "torch collectives.groups collectives.testing collectives.calls.trees"
+    python = ["env", "RANK=0", "OMP_NUM_THREADS=1", sys.executable]
+    python = isolated(python) if can_isolate() else python
+
+    def prepare(rank):
+        del os.environ["RANK"]
+        list(map(__import__, modules.split()))
+
+    with launched(1, lambda *script: [[*python, *script]]) as parent:
+        parent.run(prepare)
+        yield parent
+
+
+@contextlib.contextmanager
+def forked(parent, size):
+    """Copies of a `nursery`, which share its network."""
+
+    def end(_):
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+    with _reception() as (path, admit):
+        (pids,) = parent.run(lambda _: [_fork(path, rank) for rank in range(size)])
+        try:
+            yield admit(size)
+        finally:
+            parent.run(end)
+
+
+def _fork(path, rank):
+    if pid := os.fork():
+        return pid
+    try:
+        serve(Client(path), rank)
+    finally:
+        os._exit(0)

@@ -11,9 +11,8 @@ import pytest
 
 import collectives
 from collectives import MismatchError, PeerError
-from tests.network.processes import finished, free_port, mpiexec, state
+from tests.network.processes import PROMPTLY, blamed, finished, mpiexec, state
 
-PROMPTLY = 20  # seconds: far below the worlds' timeout of 60, and long enough on a loaded machine
 SMALL, LARGE = 4, 4 << 20
 
 
@@ -27,11 +26,6 @@ def for_ever(length):
             total(length)(rank)
 
     return work
-
-
-def blamed(errors):
-    assert all(isinstance(error, PeerError) for error in errors), errors
-    return [error.ranks for error in errors]
 
 
 def test_sizes_that_would_abort_the_engine_are_an_error_and_the_group_goes_on(joined):
@@ -168,9 +162,7 @@ def test_a_suspended_rank_is_among_the_suspects(on_gloo, size, length):
     assert all(size - 1 in suspects for suspects in blamed(ranks.outcomes(others, PROMPTLY)))
 
 
-def test_closing_leaves_no_thread_or_descriptor(processes):
-    address = f"127.0.0.1:{free_port()}"
-
+def test_closing_leaves_no_thread_or_descriptor(processes, address):
     def work(rank):
         counts = []
         for _ in range(4):

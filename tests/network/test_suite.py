@@ -11,9 +11,7 @@ import pytest
 
 import collectives
 from tests.groups.ranks import DEADLINE
-from tests.network.processes import forked, free_port, state, under_mpiexec
-
-MOST_RANKS = 5
+from tests.network.processes import MOST_RANKS, communicator, forked, state
 
 
 def _gather_suite():
@@ -29,31 +27,30 @@ globals().update(_gather_suite())
 class Ranks:
     """One set of processes holds a world of each size. One that a failure has ended is replaced."""
 
-    def __init__(self, transport, processes):
-        self.transport, self._processes, self._sound = transport, processes, set()
+    def __init__(self, transport, processes, path):
+        self.transport, self._processes, self._path = transport, processes, path
+        self._sound = set()
 
     def __call__(self, size):
         return SimpleNamespace(run=partial(self._run, size))
 
     def _run(self, size, fn):
+        processes = self._processes.first(size)
         if size not in self._sound:
-            self._processes.run(partial(_join, self.transport, free_port(), size), range(size))
+            processes.run(partial(_join, self.transport, self._path, size))
         self._sound.discard(size)
-        outcomes = self._processes.attempt(partial(_perform, fn, size), range(size))
+        outcomes = processes.attempt(partial(_perform, fn, size))
         if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
             raise min(errors, key=lambda error: isinstance(error, collectives.PeerError))
         self._sound.add(size)
         return [result for (result,) in outcomes]
 
 
-def _join(transport, port, size, rank):
+def _join(transport, path, size, rank):
     if transport == "gloo":
-        world = collectives.connect(f"127.0.0.1:{port}", rank, size, DEADLINE, "gloo")
+        world = collectives.connect(path, rank, size, DEADLINE, "gloo")
     else:
-        from mpi4py.MPI import COMM_WORLD
-
-        world = collectives.wrap(COMM_WORLD.Create_group(COMM_WORLD.group.Incl(range(size))))
-        world.timeout = DEADLINE
+        world = collectives.wrap(communicator(size), DEADLINE)
     setattr(state, f"world_of_{size}", world)
 
 
@@ -65,9 +62,13 @@ def _perform(fn, size, rank):
 
 
 @pytest.fixture(scope="module", params=["gloo", "mpi"])
-def ranks(request):
-    with (forked if request.param == "gloo" else under_mpiexec)(MOST_RANKS) as processes:
-        yield Ranks(request.param, processes)
+def ranks(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("suite") / "meeting"
+    if request.param == "mpi":
+        yield Ranks("mpi", request.getfixturevalue("mpi_job"), path)
+        return
+    with forked(request.getfixturevalue("parent"), MOST_RANKS) as processes:
+        yield Ranks("gloo", processes, path)
 
 
 def test_the_suite_was_found():

@@ -1,0 +1,312 @@
+"""The `nccl` transport. A test that takes `ranks` runs on a stand-in, and, marked, on real GPUs."""
+
+import numpy as np
+import pytest
+import torch
+
+import collectives
+from collectives import MismatchError, PeerError, RouteError, as_dtype, to_device
+from collectives.testing import oracle
+from tests.groups.ranks import assert_same, members
+from tests.network import pretend_group
+from tests.network.pretend_group import PretendGroup
+from tests.network.processes import PROMPTLY, blamed, forked, state
+
+
+def join(address, size, rank, transport="auto"):
+    state.world = world = collectives.connect(address, rank, size, 60, transport)
+    state.gpu = f"torch:cuda:{size - 1 - rank}"  # so that rank order is not device order
+    return world.transport
+
+
+def pretend(rank):
+    state.cuda = pretend_group.install(4)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((False, 1), id="pretend-1"),
+        pytest.param((False, 3), id="pretend-3"),
+        pytest.param((True, 1), id="cuda-1", marks=pytest.mark.gpu(1)),
+        pytest.param((True, 2), id="cuda-2", marks=pytest.mark.gpu(2)),
+    ],
+)
+def ranks(request, parent, tmp_path_factory):
+    (real, size), path = request.param, tmp_path_factory.mktemp("nccl") / "meeting"
+    if real and torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} CUDA device(s)")
+    with forked(parent, size) as processes:
+        if not real:
+            processes.run(pretend)
+        processes.run(lambda rank: join(path, size, rank, "nccl"))
+        yield processes
+
+
+def small_numbers(shape, dtype):
+    """Every rank's input. Their sums are exact in any order, in every dtype."""
+    xs = [x % 5 for x in members(state.world, shape, "uint8")]
+    xs = [x + 1j * x[..., ::-1] if "complex" in dtype else x for x in xs]
+    return [np.asarray(x).astype(as_dtype(dtype)) for x in xs]
+
+
+def expect(expected, call, route="native"):
+    with collectives.trace() as calls:
+        result = call()
+    assert_same(result, expected, state.gpu)
+    assert result is None or result.is_contiguous()
+    if state.world.size > 1 or route == "native":
+        assert (calls[-1].route, calls[-1].host_bytes == 0) == (route, route == "native")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "uint16", "float8_e5m2", "complex64"])
+@pytest.mark.parametrize(("shape", "dim"), [((6,), 0), ((2, 0, 3), 1), ((3, 4, 2), -1)])
+def test_moves_stay_on_the_devices(ranks, dtype, shape, dim):
+    def check(rank):
+        world, last = state.world, state.world.size - 1
+        xs = members(world, shape, dtype)
+        x = to_device(xs[rank], state.gpu)
+        expect(oracle.gather(xs, dim), lambda: world.all_gather(x, dim))
+        expect(oracle.gather(xs, dim, stack=True), lambda: world.all_gather(x, dim, stack=True))
+        whole = oracle.gather(xs, dim) if rank == last else None
+        expect(whole, lambda: world.gather(x, dim, root=last))
+        expect(oracle.all_to_all(xs, dim, 0)[rank], lambda: world.all_to_all(x, dim, 0))
+        expect(xs[last], lambda: world.broadcast(x, last))
+        given = x if rank == last else None
+        expect(xs[last], lambda: world.broadcast(given, last, device=state.gpu))
+        share = oracle.scatter(xs[last], xs, dim)[rank]
+        expect(share, lambda: world.scatter(given, dim, root=last, device=state.gpu))
+        expect(oracle.shift(xs, -1)[rank], lambda: world.shift(x, -1))
+        if last:
+            expect(oracle.shift(xs, wrap=False)[rank], lambda: world.shift(x, wrap=False))
+        assert_same(x, xs[rank])
+
+    ranks.run(check)
+
+
+def test_ragged_and_0_d_members(ranks):
+    def check(rank):
+        world = state.world
+        table = [row[: world.size] for row in ([2, 0, 1], [0, 0, 0], [5, 0, 3])[: world.size]]
+        xs = members(world, lambda rank: (sum(table[rank]), 3))
+        x = to_device(xs[rank], state.gpu)
+        expect(oracle.gather(xs), lambda: world.all_gather(x))
+        mine = oracle.all_to_all(xs, sizes=table)[rank]
+        expect(mine, lambda: world.all_to_all(x, sizes=table[rank]))
+        xs = small_numbers((), "float32")
+        x = to_device(xs[rank], state.gpu)
+        expect(oracle.gather(xs, stack=True), lambda: world.all_gather(x, stack=True))
+        expect(oracle.fold(xs), lambda: world.all_reduce(x))
+        expect(xs[0], lambda: world.broadcast(x))
+
+    ranks.run(check)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ops", "route"),
+    [
+        ("float32", "sum mean prod", "native"),
+        ("bfloat16", "sum mean", "native"),
+        ("float16", "sum mean", "native"),
+        ("int16", "sum prod min max", "native"),
+        ("int64", "sum min", "native"),
+        ("bool", "any all min", "native"),
+        ("complex64", "sum mean", "native"),
+        ("float32", "min max", "emulated"),
+        ("int8", "mean and or xor", "emulated"),
+        ("bool", "xor", "emulated"),
+        ("uint32", "sum", "emulated"),
+        ("float8_e4m3fn", "sum", "emulated"),
+        ("complex64", "prod", "emulated"),
+    ],
+)
+def test_folds_stay_on_the_devices_where_nccl_is_right(ranks, dtype, ops, route):
+    def check(rank, op, shape):
+        world, last, xs = state.world, state.world.size - 1, small_numbers(shape, dtype)
+        x, total = to_device(xs[rank], state.gpu), oracle.fold(xs, op)
+        expect(total, lambda: world.all_reduce(x, op), route)
+        expect(total if rank == last else None, lambda: world.reduce(x, op, root=last), route)
+        share = oracle.reduce_scatter(xs, 1, op)[rank]
+        expect(share, lambda: world.reduce_scatter(x, 1, op), route)
+        assert_same(x, xs[rank])
+
+    ranks.run(lambda rank: [check(rank, op, (2, n)) for op in ops.split() for n in (6, 7)])
+
+
+def test_the_values_that_nccl_alone_would_get_wrong(ranks):
+    def check(rank):
+        world = state.world
+        halves = np.float16([40000, 2**-24])
+        expect(halves, lambda: world.all_reduce(to_device(halves, state.gpu), "mean"))
+        x = to_device(np.float32([2, 5] if rank else [np.nan, 5]), state.gpu)
+        expect(np.float32([np.nan, 5]), lambda: world.all_reduce(x, "max"), "emulated")
+        xs = members(world, 99)
+        x = to_device(xs[rank], state.gpu)
+        expect(oracle.fold(xs), lambda: world.all_reduce(x, deterministic=True), "emulated")
+        lazy = to_device(np.complex64([1j, 2j]), state.gpu).conj()
+        expect(np.complex64([0 - 1j, 0 - 2j]) * world.size + 0, lambda: world.all_reduce(lazy) + 0)
+        expect(np.float32([-1, -2] * world.size), lambda: world.all_gather(lazy.imag))
+
+    ranks.run(check)
+
+
+def test_out_in_place_strided_and_in_trees(ranks):
+    def check(rank):
+        world, xs = state.world, small_numbers((4, 2), "float32")
+        total, x = oracle.fold(xs), to_device(xs[rank], state.gpu)
+        expect(total, lambda: world.all_reduce(x, out=x))
+        assert_same(x, total)
+
+        x = to_device(xs[rank], state.gpu)
+        world.all_reduce(x[:, 1], out=x[:, 1])
+        assert_same(x, np.stack([xs[rank][:, 0], total[:, 1]], 1))
+
+        x = to_device(xs[rank], state.gpu)
+        world.broadcast(x.T, out=x.T)
+        assert_same(x, xs[0])
+
+        tree = {"w": xs[rank], "h": xs[rank].astype("f2"), "n": xs[rank].astype("i8")}
+        tree = to_device(dict(sorted(tree.items(), reverse=bool(rank))), state.gpu)
+        assert world.all_reduce(tree, out=tree, route="native") is tree
+        for key, dtype in ("w", "f4"), ("h", "f2"), ("n", "i8"):
+            assert_same(tree[key], total.astype(dtype), state.gpu)
+
+    ranks.run(check)
+
+
+def test_gradients(ranks):
+    def check(rank):
+        world = state.world
+        x = to_device(np.float32([1, 2]), state.gpu).requires_grad_()
+        (world.all_gather(x).sum() + world.all_reduce(x).sum() * (rank + 1)).backward()
+        each = world.size + sum(range(world.size + 1))
+        assert_same(x.grad, np.float32([each, each]), state.gpu)
+
+        saved = to_device(np.float32([3, 4]), state.gpu)
+        loss = (x * saved).sum()
+        world.broadcast(saved, out=saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    ranks.run(check)
+
+
+def test_subgroups_messages_host_tensors_and_non_blocking_calls(ranks):
+    def check(rank):
+        world, xs = state.world, members(state.world, 5)
+        x = to_device(xs[rank], state.gpu)
+        with world.split(0, key=-rank) as backwards:
+            expect(np.concatenate(xs[::-1]), lambda: backwards.all_gather(x))
+        assert_same(world.all_gather(xs[rank]), np.concatenate(xs), "numpy")
+        if not hasattr(state, "cuda"):  # pretend devices exist on one thread only
+            expect(np.concatenate(xs), lambda: world.all_gather(x, async_op=True).result())
+        if rank == 1:
+            assert_same(world.recv(0, device=state.gpu), xs[0], state.gpu)
+        elif rank == 0 and world.size > 1:
+            world.send(x, 1)
+
+    ranks.run(check)
+
+
+@pytest.fixture
+def three(processes, tmp_path):
+    ranks = processes(3)
+    ranks.run(pretend)
+    ranks.run(lambda rank: join(tmp_path / "meeting", 3, rank, "nccl"))
+    return ranks
+
+
+def ones(device=None, length=4):
+    return to_device(np.ones(length, "f4"), device or state.gpu)
+
+
+def test_nothing_crosses_the_host_and_one_communicator_serves(three):
+    def work(rank):
+        world, x = state.world, ones(length=6)
+        state.cuda.log.clear()
+        for call in world.all_reduce, world.reduce_scatter, world.all_gather, world.broadcast:
+            call(x)
+        world.close()
+        return state.cuda.log, PretendGroup.calls, [group.ending for group in PretendGroup.made]
+
+    calls = ["allreduce", "_reduce_scatter_base", "_allgather_base", "broadcast"]
+    assert three.run(work) == [([], calls, ["shut down"])] * 3
+
+
+@pytest.mark.parametrize(
+    ("device", "reason"),
+    [("torch:cuda:1", "two ranks share a GPU"), ("torch:cpu", "one CUDA device"), ("numpy", "mix")],
+)
+def test_other_placements_go_through_the_host(three, device, reason):
+    def work(rank):
+        x = ones(None if rank else device)
+        with pytest.raises(RouteError, match=reason):
+            state.world.all_reduce(x, route="native")
+        assert_same(state.world.all_reduce(x), np.full(4, 3, "f4"), state.gpu if rank else device)
+        return PretendGroup.calls
+
+    assert three.run(work) == [[]] * 3
+
+
+def test_a_rank_may_change_its_device(three):
+    def work(rank):
+        for device in state.gpu, state.gpu if rank else "torch:cuda:3", state.gpu:
+            total = state.world.all_reduce(ones(device), route="native")
+            assert_same(total, np.full(4, 3, "f4"), device)
+        return len(PretendGroup.made)
+
+    assert three.run(work) == [2] * 3
+
+
+def test_nccl_never_sees_a_call_that_ranks_disagree_on_or_miss(three):
+    def work(rank):
+        world = state.world
+        world.all_reduce(ones())
+        with pytest.raises(MismatchError):
+            world.all_reduce(ones(length=4 + rank))
+        world.timeout = 60 if rank else 0.5
+        if rank < 2:
+            with pytest.raises(PeerError, match="2 did not come"):
+                world.all_reduce(ones())
+        return PretendGroup.calls, PretendGroup.made[0].ending
+
+    assert three.run(work) == [(["allreduce"], "aborted")] * 2 + [(["allreduce"], None)]
+
+
+def test_an_error_of_nccls_is_a_peer_error_that_ends_the_group(three):
+    def fail(*arguments):
+        raise torch.distributed.DistBackendError("remote process exited")
+
+    def work(rank):
+        PretendGroup.allreduce = fail
+        state.world.all_reduce(ones())
+
+    errors = three.attempt(work, within=PROMPTLY)
+    assert blamed(errors) == [(1, 2), (0, 2), (0, 1)]
+    assert "failed earlier" in str(three.attempt(lambda rank: state.world.barrier(), [0])[0])
+
+
+def test_auto_chooses_it_when_all_have_gpus(processes, address):
+    ranks = processes(2)
+    ranks.run(pretend)
+    assert ranks.run(lambda rank: join(address, 2, rank)) == ["nccl"] * 2
+    ranks.run(lambda rank: expect(np.full(4, 2, "f4"), lambda: state.world.all_reduce(ones())))
+
+
+def test_ranks_with_gpus_use_nccl_among_themselves_if_rank_0_has_none(processes, address):
+    def work(rank):
+        collectives.groups.shm.unavailable = lambda: "they are on several machines"
+        assert join(address, 3, rank) == "gloo"
+        if pair := state.world.new_group([1, 2]):
+            expect(np.full(4, 2, "f4"), lambda: pair.all_reduce(ones()))
+        return state.world.all_reduce(ones(None if rank else "torch:cpu")).sum().item()
+
+    ranks = processes(3)
+    ranks.run(pretend, [1, 2])
+    assert ranks.run(work) == [12] * 3
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_without_a_gpu_it_says_so(tmp_path):
+    with pytest.raises(collectives.UnsupportedError, match=r"no NCCL|no CUDA device"):
+        collectives.connect(tmp_path, 0, 1, 5, "nccl")
