@@ -59,10 +59,9 @@ def peak(operation, **options):
 
 def over_many_shapes(calls=100_000, reports=5):
     sources = constants(400_000, MUTABLE)
-    for call in range(calls):
-        # One call in fifty is large enough for the pool, which sees every size only once.
-        length = 40_000 + call if call % 50 == 0 else 1 + call % 300
-        rows = 1 if call % 50 == 0 else 1 + call // 300
+    # Each shape comes once. In random order, a leak cannot be taken for the shapes' own growth.
+    for call, shape in enumerate(np.random.default_rng(0).permutation(calls).tolist()):
+        rows, length = 1 + shape // 300, 1 + shape % 300
         tensors = [x[: rows * length].reshape(rows, length) for x in sources]
         dispatch.all_reduce(tensors)
         if (call + 1) % (calls // reports) == 0:
