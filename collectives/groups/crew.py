@@ -1,1 +1,0 @@
-from collectives.groups.launching.crew import Crew as Crew

@@ -1,1 +1,0 @@
-from collectives.groups.launching.outcomes import launched as launched
