@@ -33,6 +33,8 @@ def from_jax(array: Any, mesh: Mesh | None = None) -> Any:
     >>> from_jax(jax.device_put(jnp.ones((4, 3)), jax.NamedSharding(devices, jax.P("x"))))
     <ShardedTensor float32[4, 3] (S[0]) on Mesh(x=2; devices=jax:cpu:0, jax:cpu:1)>
     """
+    if not isinstance(mesh, Mesh | None):
+        raise UnsupportedError(f"from_jax: mesh must be a collectives.Mesh, but is {type(mesh)}.")
     return jax.tree.map(lambda leaf: _from_array(leaf, mesh), array)
 
 
@@ -65,8 +67,8 @@ def _named_sharding(array: Any) -> NamedSharding:
     sharding = array.sharding if concrete else None
     if not isinstance(sharding, NamedSharding):
         raise UnsupportedError(
-            f"from_jax: it takes a jax.Array with a NamedSharding, but got {sharding or type(array)}"
-            ". Use jax.device_put to give it one, or collectives.distribute."
+            "from_jax: it takes a jax.Array with a NamedSharding, but got "
+            f"{sharding or type(array)}. Use jax.device_put to give it one, or distribute."
         )
     if sharding.spec.unreduced:
         raise UnsupportedError(f"from_jax: {sharding} is unreduced. Reshard it in JAX first.")
@@ -85,7 +87,8 @@ def _mesh_for(array: jax.Array, devices: np.ndarray[Any, Any], names: list[Any])
 def to_jax(x: ShardedTensor, mesh: jax.sharding.Mesh | None = None) -> jax.Array:
     """The `jax.Array` that shares its shards with `x`, whose splits must be even.
 
-    `mesh` has the shape of that of `x`. It is needed only if other ranks hold some positions.
+    `mesh` has the axes of that of `x`: in any order if both have the same names. Pass it if other
+    ranks hold some positions, or if the result is to meet other arrays on that mesh.
     """
     if not isinstance(x, ShardedTensor):
         raise UnsupportedError(f"to_jax: it takes a ShardedTensor, but got {type(x).__name__}.")
@@ -101,10 +104,15 @@ def to_jax(x: ShardedTensor, mesh: jax.sharding.Mesh | None = None) -> jax.Array
                 f"to_jax: a shard is on {device_of(shard)}. Redistribute to a mesh of JAX devices."
             )
     mesh = _jax_mesh_for(x) if mesh is None else mesh
-    local = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
-    if mesh.devices.shape != x.mesh.shape or local != [shard.device for shard in x.shards]:
+    if not isinstance(mesh, jax.sharding.Mesh):
+        raise UnsupportedError(f"to_jax: mesh must be a jax.sharding.Mesh, but is {mesh!r}.")
+    ours = x.mesh.names or ()
+    names = ours if set(ours) == set(mesh.axis_names) else mesh.axis_names
+    devices = mesh.devices.transpose(list(map(mesh.axis_names.index, names)))
+    local = [device for device in devices.flat if device.process_index == jax.process_index()]
+    if devices.shape != x.mesh.shape or local != [shard.device for shard in x.shards]:
         raise MismatchError(f"to_jax: {mesh} differs from {x.mesh} in its shape or its devices.")
-    axes = list(zip(mesh.axis_names, x.placements))
+    axes = list(zip(names, x.placements))
     cuts = (tuple(name for name, its in axes if its == Shard(dim)) for dim in range(len(x.shape)))
     sharding = NamedSharding(mesh, PartitionSpec(*(cut or None for cut in cuts)))
     shards = x.shards

@@ -44,7 +44,9 @@ def from_dtensor(tensor: DTensor, mesh: Mesh | Group) -> ShardedTensor:
     the same processes in the same places. DTensor's uneven splits are kept, as explicit sizes.
     """
     if not isinstance(tensor, DTensor):
-        raise UnsupportedError(f"from_dtensor: it takes a DTensor, but got {type(tensor).__name__}.")
+        raise UnsupportedError(
+            f"from_dtensor: it takes a DTensor, but got {type(tensor).__name__}."
+        )
     theirs = tensor.device_mesh
     if not isinstance(mesh, Mesh):
         ranks, names = theirs.mesh.flatten().tolist(), theirs.mesh_dim_names
@@ -57,8 +59,8 @@ def from_dtensor(tensor: DTensor, mesh: Mesh | Group) -> ShardedTensor:
     flipped = {Replicate(): dtensor.Partial(), Partial(): dtensor.Replicate()}
     gradient = [flipped.get(ours, its) for ours, its in zip(placements, tensor.placements)]
     local = tensor.to_local(grad_placements=gradient)
-    if wait := getattr(local, "wait", None):  # the result of a collective that may be under way
-        local = wait()
+    if hasattr(local, "wait"):
+        local = _Awaited.apply(local)
     shards = [local] * len(mesh.positions)
     return from_shards(shards, mesh, placements, shape=tensor.shape, dtype=tensor.dtype)
 
@@ -95,6 +97,18 @@ def to_dtensor(x: ShardedTensor, device_mesh: DeviceMesh) -> DTensor:
     return DTensor.from_local(
         shard, device_mesh, placements, shape=torch.Size(x.shape), stride=strides
     )
+
+
+class _Awaited(torch.autograd.Function):
+    """The result of a collective that may be under way. Its own `wait` would cut the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Any:
+        return pending.wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
 
 
 def _check_meshes(operation: str, ours: Mesh, theirs: DeviceMesh) -> None:

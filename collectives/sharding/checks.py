@@ -1,7 +1,7 @@
 """The checks of shards and of `out`, all made before anything is sent or written."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from collectives.calls.outputs import check_out
 from collectives.calls.overlap import Region, overlapping, region_of
@@ -15,24 +15,22 @@ from collectives.core.errors import (
 )
 from collectives.core.numbers import PYTHON
 from collectives.core.specs import Device, Tensor, TensorSpec
-from collectives.groups.offers import refuse_traced
+from collectives.groups.agreeing.offers import refuse_traced
 from collectives.plugins.registry import registry
 from collectives.sharding.mesh import Mesh
+from collectives.sharding.moves import Move
 from collectives.sharding.spec import ShardSpec
-
-if TYPE_CHECKING:
-    from collectives.sharding.executor import Move
 
 Outs = Sequence[Sequence[Tensor | None]]
 
 
 class Checked(NamedTuple):
-    """By leaf, then by position held here. `direct` is `outs` unless these overlap the shards."""
+    """By leaf, then by position held here."""
 
     shards: Sequence[Sequence[Tensor]]
     devices: Sequence[Sequence[Device]]
     outs: Outs | None
-    direct: Outs | None
+    overlapping: bool  # whether an `out` shares memory with a shard
     recorded: tuple[int, ...]  # the leaves that need a gradient
 
 
@@ -80,7 +78,7 @@ def check_shards(shards: Sequence[Tensor], whole: ShardSpec, path: str = "") -> 
 
 
 def check_call(
-    moves: Sequence["Move"],
+    moves: Sequence[Move],
     shards: Sequence[Sequence[Tensor]],
     outs: Outs | None = None,
     home: Device | None = None,
@@ -95,7 +93,7 @@ def check_call(
         for leaf, (move, specs) in enumerate(zip(moves, sources))
     ]
     if not outs or all(out is None for its in outs for out in its):
-        return Checked(shards, devices, None, None, recorded)
+        return Checked(shards, devices, None, False, recorded)
     if recorded:
         raise GradientError(
             f"the tensor{moves[recorded[0]].path} needs a gradient, and out= does not support "
@@ -107,12 +105,11 @@ def check_call(
         for held, specs in zip(shards, sources)
         for shard, spec in zip(held, specs)
     ]
-    direct = None if _outs_overlap(moves, devices, outs, read) else outs
-    return Checked(shards, devices, outs, direct, recorded)
+    return Checked(shards, devices, outs, _outs_overlap(moves, devices, outs, read), recorded)
 
 
 def _devices(
-    move: "Move", sources: list[TensorSpec], outs: Sequence[Tensor] | None, home: Device | None
+    move: Move, sources: list[TensorSpec], outs: Sequence[Tensor] | None, home: Device | None
 ) -> list[Device]:
     mesh, devices = move.target.mesh, []
     for k, position in enumerate(mesh.positions):
@@ -134,7 +131,7 @@ def _devices(
 
 
 def _outs_overlap(
-    moves: Sequence["Move"], devices: list[list[Device]], outs: Outs, read: list[Region | None]
+    moves: Sequence[Move], devices: list[list[Device]], outs: Outs, read: list[Region | None]
 ) -> bool:
     """Refuse entries that cannot be written, and say whether any shares memory with a source."""
     written: list[Region | None] = []

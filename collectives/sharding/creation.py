@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,16 @@ from collectives.engines.host.staging import cast
 from collectives.lists.dispatcher import dispatch
 from collectives.plugins.registry import registry
 from collectives.sharding.checks import check_call, describe, describe_shards
-from collectives.sharding.executor import Executor, plan_move
+from collectives.sharding.executor import Executor
 from collectives.sharding.fitting import spec_of_shards
 from collectives.sharding.mesh import Mesh, check_mesh
+from collectives.sharding.moves import plan_move
 from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
 from collectives.sharding.team import Team, refusals, team_of
 from collectives.sharding.tensor import ShardedTensor
+
+_Held = tuple[tuple[Shape, DType], ...]
 
 
 @entry_point
@@ -48,10 +52,12 @@ def distribute(
             raise OutOfRangeError(f"root is {root!r}, but {mesh} has no group. Leave it out.")
         if tensor is None and not mesh.positions:
             return ShardedTensor._elsewhere(mesh, placements)
+        if tensor is None:
+            raise ArgumentError("the tensor is None. Pass it on every rank, or name its root=.")
         whole = describe(tensor, "the tensor")
         target = ShardSpec(whole.shape, whole.dtype, mesh, placements)
     if team is not None and mesh.positions:
-        team.agree(target._head, (0,) if whole.needs_gradient else ())
+        team.agree(f"{target._head} on {mesh._title}", (0,) if whole.needs_gradient else ())
         if whole.needs_gradient:
             tensor = team.group.replicate(tensor)
     return _from_copies(tensor, mesh._firsts if team else Mesh._around(whole.device), target)
@@ -61,7 +67,10 @@ def _scatter(
     tensor: Tensor, mesh: Mesh, placements: PlacementsLike, team: Team, root: int
 ) -> ShardedTensor:
     with refusals(team):
-        origin = Mesh(1, group=mesh.group, ranks=[parse_int(root, "root")])
+        root = parse_int(root, "root")
+        if not 0 <= root < team.world.size:
+            raise OutOfRangeError(f"root is {root}, but the ranks are 0 to {team.world.size - 1}.")
+    origin = Mesh(1, group=mesh.group, ranks=[root])
     team = Team(team.world, (mesh._grid, origin._grid))
     if not team.takes_part:
         return ShardedTensor._elsewhere(mesh, placements)
@@ -73,8 +82,8 @@ def _scatter(
                 "tensor on every rank and no root, or detach it, or use no_grad."
             )
         placements = check_count(placements, mesh)
-    team.agree(f"({placements}) from root {root}")
-    ((shape, dtype),) = _shared(team, [given] if given and origin.positions else [])[root]
+    title = f"({placements}) on {mesh._title} from root {root}"
+    ((shape, dtype),) = _shared(team, title, [given] if given else [])[root]
     target = ShardSpec(shape, dtype, mesh, placements)
     return _from_copies(tensor, origin, target, given and given.device)
 
@@ -142,8 +151,8 @@ def _found(
     """The spec that the shards of all positions make up."""
     held = tuple(spec[:2] for spec in specs)
     if team is not None and team.has_peers:
-        team.agree(f"shards ({placements}) on a mesh {mesh.shape} of ranks {mesh.ranks}")
-        told = {rank: iter(its) for rank, its in _shared(team, specs).items()}
+        title = f"shards ({placements}) on {mesh._title}"
+        told = {rank: iter(its) for rank, its in _shared(team, title, specs).items()}
         held = tuple(next(told[rank]) for rank in mesh._grid.ranks)
     spec: ShardSpec | None = mesh._cache.get((placements, held))
     if spec is None:
@@ -153,13 +162,15 @@ def _found(
     return spec
 
 
-def _shared(team: Team, specs: list[TensorSpec]) -> dict[int, list[tuple[Shape, DType]]]:
+def _shared(team: Team, title: str, specs: list[TensorSpec]) -> dict[int, _Held]:
     """The shapes and dtypes that each rank has."""
-    told = team.share(json.dumps([[spec.shape, spec.dtype.name] for spec in specs]))
-    return {
-        rank: [(parse_sizes(shape), as_dtype(dtype)) for shape, dtype in json.loads(text)]
-        for rank, text in told.items()
-    }
+    ours = json.dumps([[spec.shape, spec.dtype.name] for spec in specs])
+    return {rank: _read_held(text) for rank, text in team.agree(title, text=ours).items()}
+
+
+@lru_cache(maxsize=1024)
+def _read_held(text: str) -> _Held:
+    return tuple((parse_sizes(shape), as_dtype(dtype)) for shape, dtype in json.loads(text))
 
 
 @entry_point
@@ -185,7 +196,7 @@ def constant(value: Any, spec: ShardSpec) -> ShardedTensor:
             ) from None
     if team is None:
         return _from_copies(whole, Mesh._around(registry.describe(whole).device), spec)
-    team.agree(f"a constant {spec._head}")
+    team.agree(f"a constant {spec._head} on {mesh._title}")
     return _from_copies(whole, mesh._firsts, spec, team.world.device)
 
 
@@ -199,7 +210,8 @@ def _as_array(value: Any, dtype: DType) -> Array:
             return cast(array, dtype)
         value = array.tolist()  # which is refused below
     try:
-        if np.asarray(value).dtype.kind in "SU" or value is None:
+        given = np.asarray(value)
+        if given.dtype.kind in "SU" or (given.dtype == object and None in given):
             raise TypeError("it is not a number")
         return np.array(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:

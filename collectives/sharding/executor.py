@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from collectives.calls.tracing import active_traces
-from collectives.core.dtypes import Kind, kind_of
 from collectives.core.errors import CollectiveError, GradientError, MismatchError
 from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
-from collectives.sharding.checks import Checked
-from collectives.sharding.planner import LOCAL, Steps, peak_elements, plan_steps
+from collectives.sharding.checks import Checked, Outs
+from collectives.sharding.moves import Move
+from collectives.sharding.planner import LOCAL, peak_elements
 from collectives.sharding.routes import Router
-from collectives.sharding.spec import ShardSpec
 from collectives.sharding.stages import (
     CollectiveStage,
     RoutedStage,
@@ -33,133 +33,73 @@ from collectives.sharding.team import Team, team_of
 BATCH_BYTES = 16 << 20
 
 
-class Move(NamedTuple):
-    """One tensor's plan. `path` has the words that place it in its tree, if it is in one."""
-
-    source: ShardSpec
-    target: ShardSpec
-    steps: Steps
-    path: str
-
-
-def plan_move(source: ShardSpec, target: ShardSpec, path: str = "") -> Move:
-    if (source.shape, source.dtype) != (target.shape, target.dtype):
-        raise MismatchError(
-            f"the source{path} is {source.dtype}{list(source.shape)}, but the target is "
-            f"{target.dtype}{list(target.shape)}. A move keeps both, so cast or reshape first."
-        )
-    floating = kind_of(source.dtype) is not Kind.INT
-    return Move(source, target, plan_steps(source._layout, target._layout, floating), path)
+class _Batch(NamedTuple):
+    leaves: list[int]
+    stages: list[Stage]
 
 
 class Executor:
     def __init__(self, moves: Sequence[Move]) -> None:
         self.moves = moves
-        self.team = team_of(spec.mesh for move in moves for spec in move[:2])
+        self._team = team_of(spec.mesh for move in moves for spec in (move.source, move.target))
+        local = all(step.operation in LOCAL for move in moves for step in move.steps)
+        self.peers = None if local else self._team
+        """The team, unless each rank can carry out its part alone."""
+        self._is_one_call = _is_one_call(moves, self._team)
         self._proven: tuple[list[TensorSpec], CollectiveStage] | None = None
 
     @cached_property
-    def _stages(self) -> list[Stage]:
-        stages: list[Stage] = []
-        router = Router()
-        for batch in self._batches():
-            for tasks in self._tasks(batch):
+    def _batches(self) -> list[_Batch]:
+        batches, router = [], Router()
+        for leaves in _batched(self.moves):
+            batches.append(_Batch(leaves, []))
+            for tasks in _tasks(self.moves, leaves):
                 step = tasks[0].step
-                team = self.team and Team(self.team.world, (step.before.grid, step.after.grid))
+                team = self._team and Team(self._team.world, (step.before.grid, step.after.grid))
                 if is_named(step):
                     stage: Stage = CollectiveStage(tasks, team)
                 else:
                     stage = RoutedStage(tasks, team, router)
                 # A rank routes even what it has no part in, so that all count the same loads.
                 if team is None or team.takes_part:
-                    stages.append(stage)
-        return stages
-
-    def _batches(self) -> Iterator[list[int]]:
-        by_meshes: dict[Hashable, list[int]] = defaultdict(list)
-        for leaf, move in enumerate(self.moves):
-            by_meshes[move.source._layout.grid, move.target._layout.grid].append(leaf)
-        for leaves in by_meshes.values():
-            batch: list[int] = []
-            held = 0
-            for leaf in leaves:
-                source, _, steps, _ = self.moves[leaf]
-                elements = max(peak_elements(steps), int(source._layout.volumes.max()))
-                if batch and held + elements * source.dtype.itemsize > BATCH_BYTES:
-                    yield batch
-                    batch, held = [], 0
-                batch.append(leaf)
-                held += elements * source.dtype.itemsize
-            yield batch
-
-    def _tasks(self, batch: list[int]) -> Iterator[list[Task]]:
-        for depth in range(max(len(self.moves[leaf].steps) for leaf in batch)):
-            alike: dict[Hashable, list[Task]] = defaultdict(list)
-            for leaf in batch:
-                source, _, steps, _ = self.moves[leaf]
-                if depth < len(steps):
-                    step = steps[depth]
-                    task = Task(leaf, step, source.dtype, depth == len(steps) - 1)
-                    alike[signature(step), step.before.grid, step.after.grid].append(task)
-            yield from alike.values()
-
-    @cached_property
-    def _crossing(self) -> list[tuple[Move, int]]:
-        """Each step that is not local, as its move and its number in that."""
-        return [
-            (move, k)
-            for move in self.moves
-            for k, step in enumerate(move.steps)
-            if step.operation not in LOCAL
-        ]
-
-    @cached_property
-    def peers(self) -> Team | None:
-        """The team, unless each rank can carry out its part alone."""
-        return self.team if self._crossing else None
-
-    @cached_property
-    def _checks_itself(self) -> bool:
-        """Whether the plan is one collective of all its ranks, which compares their arguments."""
-        (move, k), *others = self._crossing
-        step = move.steps[k]
-        grid = step.before.grid
-        ours = tuple(grid.ranks[position] for position in grid.lines(step.axes)[0])
-        return not others and is_named(step) and self.team is not None and ours == self.team.ranks
+                    batches[-1].stages.append(stage)
+        return batches
 
     @cached_property
     def _title(self) -> str:
-        """The same on ranks that have the same plan. Only its own rank need know a device."""
-
-        def text(spec: ShardSpec) -> str:
-            return f"{spec._head} on a mesh {spec.mesh.shape} of ranks {spec.mesh.ranks}"
-
-        lines = [f"{move.path} {text(move.source)} to {text(move.target)}" for move in self.moves]
-        whole = "\n".join(lines).strip()
-        if len(lines) == 1 and len(whole) < 400:
+        """The same on ranks that have the same plan."""
+        whole = "\n".join(
+            f"{path} {source._head} on {source.mesh._title} to {target._head} on "
+            f"{target.mesh._title}"
+            for source, target, _, path in self.moves
+        ).strip()
+        if len(self.moves) == 1 and len(whole) < 400:
             return whole
-        return f"{len(lines)} tensors with digest {hashlib.sha256(whole.encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(whole.encode()).hexdigest()[:16]
+        return f"a plan for {len(self.moves)} tensors with digest {digest}"
 
     def run(self, checked: Checked, ops: CollectiveOps) -> list[Shards]:
         """The shards of each target. No rank writes anything until all have passed their checks."""
-        if self.peers and not self._checks_itself:
+        if self.peers and not self._is_one_call:
             self.peers.agree(self._title, checked.recorded)
         values, devices = list(checked.shards), checked.devices
         if checked.recorded:
-            values, devices = self._in_one_framework(checked, ops)
-        work = Work(values, devices, checked.direct, ops)
-        for stage in self._stages:
-            stage.run(work)
-        if not checked.outs and devices == checked.devices and self._is_one_call:
-            specs, stage = list(map(registry.describe, checked.shards[0])), self._stages[0]
-            if isinstance(stage, CollectiveStage) and [s.device for s in specs] == devices[0]:
-                self._proven = specs, stage
-        return [self._delivered(leaf, checked, work) for leaf in range(len(self.moves))]
-
-    @cached_property
-    def _is_one_call(self) -> bool:
-        lone = len(self.moves) == len(self._stages) == 1 and len(self.moves[0].steps) == 1
-        return lone and (self.peers is None or self._checks_itself)
+            values, devices = self._in_one_framework(checked)
+        # Where `out` overlaps a source, it is written only after every source has been read.
+        work = Work(values, devices, None if checked.overlapping else checked.outs, ops)
+        for leaves, stages in self._batches:
+            for stage in stages:
+                stage.run(work)
+            for leaf in leaves:
+                fresh = bool(self.moves[leaf].steps)
+                values[leaf] = _delivered(leaf, values, checked.devices, work.outs, fresh)
+        if checked.overlapping:
+            for leaf in range(len(values)):
+                values[leaf] = _delivered(leaf, values, checked.devices, checked.outs, True)
+        if self._is_one_call:
+            self._check_length(values[0])
+            self._remember(checked, devices[0])
+        return values
 
     def rerun(self, shards: Shards, ops: CollectiveOps) -> Shards | None:
         """Where the plan is one collective and such shards have passed before, just that call."""
@@ -167,14 +107,33 @@ class Executor:
             return None
         specs, stage = self._proven
         try:
-            alike = list(map(registry.describe, shards)) == specs
+            if list(map(registry.describe, shards)) != specs:
+                return None
         except CollectiveError:
             return None
-        return stage.call(shards, None, ops) if alike else None
+        return self._check_length(stage.call(shards, None, ops))
 
-    def _in_one_framework(
-        self, checked: Checked, ops: CollectiveOps
-    ) -> tuple[list[Shards], list[Sequence[Device]]]:
+    def _remember(self, checked: Checked, worked_on: Sequence[Device]) -> None:
+        specs = list(map(registry.describe, checked.shards[0]))
+        if not checked.outs and [spec.device for spec in specs] == checked.devices[0] == worked_on:
+            for stage in self._batches[0].stages:
+                assert isinstance(stage, CollectiveStage)
+                self._proven = specs, stage
+
+    def _check_length(self, shards: Shards) -> Shards:
+        """A collective compares all that the ranks pass, except the lengths of what it joins."""
+        _, target, (step,), path = self.moves[0]
+        if self._team and step.concat_dim is not None:
+            for shard, position in zip(shards, target.mesh.positions):
+                shape = registry.describe(shard).shape
+                if shape != target._layout.shapes[position]:
+                    raise MismatchError(
+                        f"the ranks' shards{path} join to shape {shape}, which is no part of "
+                        f"{target._head}. Every rank must move the same tensors, in the same order."
+                    )
+        return shards
+
+    def _in_one_framework(self, checked: Checked) -> tuple[list[Shards], list[Sequence[Device]]]:
         """A gradient would be lost on its way through another framework's position."""
         values, devices = list(checked.shards), list(checked.devices)
         for leaf in checked.recorded:
@@ -187,28 +146,75 @@ class Executor:
             specs: list[TensorSpec] = list(map(registry.describe, values[leaf]))
             home = next(spec.device for spec in specs if spec.needs_gradient)
             values[leaf] = [
-                shard if spec.device.backend == home.backend else copied(shard, home, None, ops)
+                shard if spec.device.backend == home.backend else _copied(shard, home)
                 for shard, spec in zip(values[leaf], specs)
             ]
             devices[leaf] = [to if to.backend == home.backend else home for to in devices[leaf]]
         return values, devices
 
-    def _delivered(self, leaf: int, checked: Checked, work: Work) -> Shards:
-        """The results, each on its device, in its `out`, and sharing no memory with a source."""
-        shards, fresh = list(work.values[leaf]), bool(self.moves[leaf].steps)
-        outs = checked.outs[leaf] if checked.outs else [None] * len(shards)
-        for k, (device, out) in enumerate(zip(checked.devices[leaf], outs)):
-            if shards[k] is not out:
-                spec = registry.describe(shards[k])
-                if out is not None or not (spec.traced or (fresh and spec.device is device)):
-                    shards[k] = copied(shards[k], device, out, work.ops)
-        return shards
+
+def _is_one_call(moves: Sequence[Move], team: Team | None) -> bool:
+    """Whether the plan is one collective of all its ranks, which compares their arguments."""
+    if len(moves) != 1 or len(moves[0].steps) != 1 or not is_named(step := moves[0].steps[0]):
+        return False
+    grid = step.before.grid
+    lines = {tuple(grid.ranks[position] for position in line) for line in grid.lines(step.axes)}
+    return team is None or lines == {team.ranks}
 
 
-def copied(tensor: Tensor, device: Device, out: Tensor | None, ops: CollectiveOps) -> Tensor:
+def _batched(moves: Sequence[Move]) -> Iterator[list[int]]:
+    """Runs of leaves that go between the same two meshes."""
+    by_meshes: dict[Hashable, list[int]] = defaultdict(list)
+    for leaf, move in enumerate(moves):
+        by_meshes[move.source._layout.grid, move.target._layout.grid].append(leaf)
+    for leaves in by_meshes.values():
+        batch: list[int] = []
+        held = 0
+        for leaf in leaves:
+            source, _, steps, _ = moves[leaf]
+            elements = max(peak_elements(steps), int(source._layout.volumes.max()))
+            if batch and held + elements * source.dtype.itemsize > BATCH_BYTES:
+                yield batch
+                batch, held = [], 0
+            batch.append(leaf)
+            held += elements * source.dtype.itemsize
+        yield batch
+
+
+def _tasks(moves: Sequence[Move], batch: list[int]) -> Iterator[list[Task]]:
+    """The steps that share a stage: all first steps that are alike, then all second ones."""
+    for depth in range(max(len(moves[leaf].steps) for leaf in batch)):
+        alike: dict[Hashable, list[Task]] = defaultdict(list)
+        for leaf in batch:
+            source, _, steps, _ = moves[leaf]
+            if depth < len(steps):
+                step = steps[depth]
+                task = Task(leaf, step, source.dtype, depth == len(steps) - 1)
+                alike[signature(step), step.before.grid, step.after.grid].append(task)
+        yield from alike.values()
+
+
+def _delivered(
+    leaf: int,
+    values: Sequence[Shards],
+    devices: Sequence[Sequence[Device]],
+    outs: Outs | None,
+    fresh: bool,
+) -> Shards:
+    """A leaf's shards, each on its device and in its `out`. Unless `fresh`, they are sources."""
+    shards = list(values[leaf])
+    for k, device in enumerate(devices[leaf]):
+        if (out := outs and outs[leaf][k]) is not shards[k]:
+            spec = registry.describe(shards[k])
+            if out is not None or not (spec.traced or (fresh and spec.device is device)):
+                shards[k] = _copied(shards[k], device, out)
+    return shards
+
+
+def _copied(tensor: Tensor, device: Device, out: Tensor | None = None) -> Tensor:
     """A copy within one position, which is no collective, and so is kept out of traces."""
     token = active_traces.set(())
     try:
-        return ops.broadcast(tensor, [device], out=None if out is None else [out])[0]
+        return dispatch.broadcast(tensor, [device], out=None if out is None else [out])[0]
     finally:
         active_traces.reset(token)

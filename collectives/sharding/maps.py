@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from collectives.core.errors import ArgumentError, MismatchError
+from collectives.core.errors import ArgumentError, GradientError, MismatchError, UnsupportedError
+from collectives.core.numbers import PYTHON
+from collectives.plugins.registry import registry
 from collectives.sharding.creation import distribute, from_shards
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.placements import PlacementsLike
 from collectives.sharding.spec import ShardSpec
-from collectives.sharding.team import refusals, team_of
+from collectives.sharding.team import check_usable, refusals, team_of
 from collectives.sharding.tensor import ShardedTensor
 
 Declared = PlacementsLike | Sequence[PlacementsLike]
@@ -23,9 +25,9 @@ def local_map(
     """`fn` made to take and give sharded tensors. It runs once for each position that is held here.
 
     `in_placements` has an entry for each positional argument: the placements that `fn` needs it in,
-    or None to leave it as it is. Arguments that are not sharded go to every call. `out_placements`
-    says what the result is; if `fn` returns a tuple, it has an entry for each. A rank outside the
-    mesh runs nothing, and gets None.
+    or None to leave it as it is. Arguments that are not sharded go to every call, and containers
+    are not looked into. `out_placements` says what the result is; if `fn` returns a tuple, it has
+    an entry for each. A rank outside the mesh runs nothing, and gets None.
 
     >>> mesh = collectives.Mesh(2, devices=["numpy"] * 2)
     >>> x = collectives.distribute(np.arange(4), mesh, "R")
@@ -40,15 +42,15 @@ def local_map(
             return None
         wanted = [None] * len(args) if in_placements is None else in_placements
         inputs = [*map(_placed, args, _one_each("local_map", wanted, len(args), "arguments"))]
-        with refusals(team_of([mesh])):
+        with refusals(team := team_of([mesh])):
+            if team and team.has_peers:
+                _refuse_plain_gradients({**dict(enumerate(args)), **kwargs})
             results = [
                 fn(*(_at(k, arg) for arg in inputs), **{n: _at(k, v) for n, v in kwargs.items()})
                 for k in range(len(mesh.positions))
             ]
-        if not isinstance(results[0], tuple):
-            return from_shards(results, mesh, out_placements)  # type: ignore[arg-type]
-        declared = _one_each("local_map", out_placements, len(results[0]), "results")
-        return tuple(from_shards(x, mesh, its) for x, its in zip(zip(*results), declared))
+            columns = _by_result("local_map", results, out_placements)
+        return _like(results[0], [from_shards(x, mesh, its) for x, its in columns])
 
     return mapped
 
@@ -68,10 +70,8 @@ def global_map(fn: Callable[..., Any], out_placements: Declared) -> Callable[...
         inputs, options = [*map(_whole, args)], {k: _whole(kwargs[k]) for k in sorted(kwargs)}
         with refusals(team_of([mesh])):
             result = fn(*inputs, **options)
-        if not isinstance(result, tuple):
-            return distribute(result, mesh, out_placements)  # type: ignore[arg-type]
-        declared = _one_each("global_map", out_placements, len(result), "results")
-        return tuple(distribute(x, mesh, its) for x, its in zip(result, declared))
+            columns = _by_result("global_map", [result], out_placements)
+        return _like(result, [distribute(x, mesh, its) for (x,), its in columns])
 
     return mapped
 
@@ -86,7 +86,45 @@ def _mesh_of(operation: str, arguments: list[Any]) -> Mesh:
                 f"{operation}: the arguments are on different meshes, {meshes[0]} and {mesh}. "
                 "Redistribute them to one."
             )
+    check_usable(meshes[0])
     return meshes[0]
+
+
+def _refuse_plain_gradients(arguments: dict[int | str, Any]) -> None:
+    for name, value in arguments.items():
+        if _is_tensor(value) and registry.describe(value).needs_gradient:
+            raise GradientError(
+                f"local_map: argument {name!r} needs a gradient but is not sharded, so each rank "
+                "would get only its own part of that. Use distribute if the ranks hold the same "
+                "values, and from_shards if not."
+            )
+
+
+def _by_result(operation: str, returned: list[Any], declared: Any) -> list[tuple[Any, Any]]:
+    """For each result: what every call returned for it, and its placements."""
+    several = isinstance(returned[0], tuple)
+    rows = [each if several and isinstance(each, tuple) else (each,) for each in returned]
+    for row in rows:
+        if len(row) != len(rows[0]):
+            raise MismatchError(f"{operation}: fn gave {len(rows[0])} results, then {len(row)}.")
+        for value in row:
+            if not _is_tensor(value):
+                raise UnsupportedError(
+                    f"{operation}: fn must return a tensor or a tuple of tensors, but a result is "
+                    f"of type {type(value).__name__}."
+                )
+    each = _one_each(operation, declared, len(rows[0]), "results") if several else [declared]
+    return list(zip(zip(*rows), each))
+
+
+def _like(returned: Any, results: list[ShardedTensor]) -> Any:
+    return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _is_tensor(value: Any) -> bool:
+    return (
+        registry.wake().owner(value) is not None and registry.describe(value).device is not PYTHON
+    )
 
 
 def _one_each(operation: str, declared: Any, count: int, what: str) -> Sequence[Any]:

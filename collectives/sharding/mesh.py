@@ -105,7 +105,10 @@ class Mesh:
 
     @staticmethod
     def parse(text: str, group: Group | None = None) -> "Mesh":
-        """The mesh that `str` wrote. The text holds ranks but no group, so pass that to use it."""
+        """The mesh that `str` wrote. The text holds ranks but no group, so pass that to use it.
+
+        A mesh that lists neither ranks nor devices takes all the ranks of `group`.
+        """
         return read_whole(text, lambda scanner: read_mesh(scanner, group))
 
     @property
@@ -192,6 +195,11 @@ class Mesh:
         if self.devices is not None:
             parts.append(f"devices={_runs(self.devices)}")
         return f"Mesh({'; '.join(parts)})"
+
+    @cached_property
+    def _title(self) -> str:
+        """What all ranks must agree on. Only its own rank need know a position's device."""
+        return f"a mesh {self.shape} of ranks {self.ranks}"
 
     def __repr__(self) -> str:
         return self._text
@@ -281,7 +289,8 @@ def read_mesh(scanner: Scanner, group: Group | None) -> Mesh:
     names = [name for name, _ in axes if name] or None
     with scanner.blaming(start):
         shape = [size for _, size in axes]
-        return Mesh._unresolved(shape, names, None if ranks is None else group, ranks, devices)
+        of_one_process = ranks is None and devices is not None
+        return Mesh._unresolved(shape, names, None if of_one_process else group, ranks, devices)
 
 
 def _read_axis(scanner: Scanner) -> tuple[str | None, int]:

@@ -63,7 +63,8 @@ class Mover:
 
         def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
             if self._trading:
-                self._trading.agree(f"the backward pass of exchange {number}")
+                again = any(registry.describe(each).needs_gradient for each in gradients)
+                self._trading.agree(f"the backward pass of exchange {number}", (0,) * again)
             homes = tuple(specs[i].device for i in inputs)
             sums = adjoint.run(adjoint.itinerary(gradients, homes), gradients)
             return [*map(self._share, inputs, sums, (specs[i] for i in inputs))]

@@ -8,7 +8,7 @@ just what it lacks. Named collectives take its place wherever they move no more 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import numpy as np
 
@@ -78,7 +78,7 @@ def elements_moved(steps: Steps) -> int:
 def peak_elements(steps: Steps) -> int:
     """The most that one position holds at once, beside the source, which stays the caller's."""
     held = [0, *(int(step.after.volumes.max()) for step in steps)]
-    return max(map(sum, zip(held, held[1:])), default=0)
+    return max(map(sum, pairwise(held)), default=0)
 
 
 def _cost(steps: Steps) -> tuple[int, ...]:

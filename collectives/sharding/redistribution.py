@@ -13,7 +13,8 @@ from collectives.core.specs import Tensor
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.sharding.checks import Checked, check_call
-from collectives.sharding.executor import Executor, Move, plan_move
+from collectives.sharding.executor import Executor
+from collectives.sharding.moves import Move, plan_move
 from collectives.sharding.planner import REDUCTIONS, Transition, peak_elements
 from collectives.sharding.spec import ShardSpec
 from collectives.sharding.team import refusals
@@ -41,13 +42,13 @@ class Redistribution:
     def __init__(self, source: Any, target: Any) -> None:
         sources, structure = flatten(source, "the source")
         targets, self._structure = flatten(target, "the target")
-        order = match(self._structure, structure, ("the target", "the source"))
-        paths = paths_of(self._structure).leaves
+        match(self._structure, structure, ("the target", "the source"))
+        in_source, in_target = paths_of(structure).leaves, paths_of(self._structure).leaves
         # In one order on all ranks, whatever that of their trees.
-        self._paths = sorted(paths, key=path_text)
+        self._paths = sorted(in_target, key=path_text)
         self._moves = []
         for path in self._paths:
-            ends = sources[order[paths[path]] or 0], targets[paths[path]]
+            ends = sources[in_source[path]], targets[in_target[path]]
             text = f" at {path_text(path)}" if path else ""
             self._moves.append(plan_move(_spec(ends[0], text), _spec(ends[1], text), text))
 
@@ -88,6 +89,9 @@ class Redistribution:
     def __repr__(self) -> str:
         return f"<Redistribution of {len(self.steps)} steps and {self.bytes_moved:,} bytes>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_executor"}
+
     @cached_property
     def _executor(self) -> Executor:
         return Executor(self._moves)
@@ -118,6 +122,7 @@ class Redistribution:
         return unflatten(self._structure, [tensors[at] for at in paths_of(self._structure).leaves])
 
     __call__ = redistribute
+    del redistribute  # the name is for errors
 
     def _check(self, x: Any, out: Any) -> Checked:
         shards = self._entries(x, "x", [move.source for move in self._moves])

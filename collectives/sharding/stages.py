@@ -143,11 +143,12 @@ class CollectiveStage(Stage):
             return None
         by_leaf = []
         for leaf, _, _, last in self._tasks:
-            staying = (
-                last and registry.describe(shard).device is device
-                for shard, device in zip(work.values[leaf], work.devices[leaf])
-            )
-            by_leaf.append([out if stays else None for out, stays in zip(work.outs[leaf], staying)])
+            shards = work.values[leaf]
+            outs: list[Tensor | None] = [None] * len(shards)
+            for k, device in enumerate(work.devices[leaf] if last else ()):
+                if registry.describe(shards[k]).device is device:
+                    outs[k] = work.outs[leaf][k]
+            by_leaf.append(outs)
         return self._members(by_leaf)
 
 

@@ -5,20 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from collectives.calls.tracing import active_traces
 from collectives.core.dtypes import Array
 from collectives.core.errors import ArgumentError, GradientError, MismatchError, PeerError
 from collectives.groups import Group
-from collectives.groups.agreement import who_has_what
+from collectives.groups.agreeing.agreement import who_has_what
 from collectives.sharding.layout import Grid
-
-if TYPE_CHECKING:
-    from collectives.sharding.mesh import Mesh
+from collectives.sharding.mesh import Mesh
 
 # A piece that is not dense is packed this much at a time, which bounds memory and stays in cache.
 BUCKET_BYTES = 1 << 20
@@ -40,44 +34,32 @@ class Team:
         # It may wait for peers, so no cached_property: Python 3.11 has one lock for all instances.
         return self.world._among(self.ranks)
 
-    def agree(self, title: str, recorded: Sequence[int] = ()) -> None:
-        """Raise on every rank unless all give one title, and the same leaves that need gradients."""
+    def agree(self, title: str, recorded: Sequence[int] = (), text: str = "") -> dict[int, str]:
+        """Each rank's `text`, if all give one title, and the same leaves that need gradients."""
         if not self.has_peers:
-            return
+            return {self.here: text}
         ours = _digest(title), _digest(repr(recorded))
-        notes = [note.values for note in self.group._poll("redistribute", lambda: ours)]
-        if all(tuple(note) == ours for note in notes):
-            return
+        notes = self._poll((*ours, *text.encode()))
         if any(note[0] != ours[0] for note in notes):
             raise MismatchError(
                 f"{self._who_has(title, 'asked for')}. Every rank must make the same calls, in the "
                 "same order, with the same meshes and placements."
             )
-        needs = f"gradients for {len(recorded)} tensors" if recorded else "no gradient"
-        raise GradientError(
-            f"{self._who_has(needs, 'needed')}. Every rank must take part in backward, or none. "
-            "Use detach() or torch.no_grad() if no gradient is wanted."
-        )
+        if any(note[1] != ours[1] for note in notes):
+            needs = f"gradients for the tensors {list(recorded)}" if recorded else "no gradient"
+            raise GradientError(
+                f"{self._who_has(needs, 'needed')}. Every rank must take part in backward, or "
+                "none. Use detach() or torch.no_grad() if no gradient is wanted."
+            )
+        return {rank: bytes(note[2:]).decode() for rank, note in zip(self.ranks, notes)}
 
     def _who_has(self, ours: str, verb: str) -> str:
-        told = who_has_what([*self.share(ours).values()], verb)
+        told = who_has_what([bytes(note).decode() for note in self._poll(ours.encode())], verb)
         whole = len(self.ranks) == self.world.size
         return told if whole else f"among the ranks {list(self.ranks)}, counted from 0, {told}"
 
-    def share(self, text: str) -> dict[int, str]:
-        """Every rank's text."""
-        if not self.has_peers:
-            return {self.here: text}
-        token = active_traces.set(())
-        try:
-            ours = np.frombuffer(text.encode(), np.uint8)
-            joined, sizes = self.group.all_gather(ours, return_sizes=True)
-        finally:
-            active_traces.reset(token)
-        texts = np.split(joined, np.cumsum(sizes)[:-1])
-        return {
-            rank: its.tobytes().decode(errors="replace") for rank, its in zip(self.ranks, texts)
-        }
+    def _poll(self, values: Sequence[int]) -> list[Sequence[int]]:
+        return [note.values for note in self.group._poll("redistribute", lambda: values)]
 
     def number_exchange(self) -> int:
         """A number that is the same on every rank, for the backward pass to compare."""
@@ -108,18 +90,20 @@ def _digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
-def team_of(meshes: Iterable["Mesh"]) -> Team | None:
+def check_usable(mesh: Mesh) -> None:
+    if mesh.group is None and not mesh.positions:
+        needs = "devices= or group=" if mesh.ranks is None else "group="
+        raise ArgumentError(f"{mesh} serves for planning alone. Give it {needs} to hold tensors.")
+
+
+def team_of(meshes: Iterable[Mesh]) -> Team | None:
     """The ranks of these meshes, or None if they are of one process."""
     distinct = list({id(mesh): mesh for mesh in meshes}.values())
     if not distinct:
         return None
     first = distinct[0]
     for mesh in distinct:
-        if mesh.group is None and not mesh.positions:
-            needs = "devices= or group=" if mesh.ranks is None else "group="
-            raise ArgumentError(
-                f"{mesh} serves for planning alone. Give it {needs} to hold tensors."
-            )
+        check_usable(mesh)
         if mesh.group is not first.group:
             raise ArgumentError(
                 f"{first} and {mesh} are not of the same group. Make both with one group, and "

@@ -1,7 +1,7 @@
 """`ShardedTensor`: the shards that are held here, and the spec of the whole."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from collectives.calls.entry import entry_point
 from collectives.core.dtypes import DType
@@ -11,11 +11,12 @@ from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
 from collectives.sharding.checks import check_call
-from collectives.sharding.executor import Executor, plan_move
+from collectives.sharding.executor import Executor
 from collectives.sharding.mesh import Mesh, check_mesh
+from collectives.sharding.moves import plan_move
 from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
-from collectives.sharding.team import refusals, team_of
+from collectives.sharding.team import check_usable, refusals, team_of
 
 
 class ShardedTensor:
@@ -81,6 +82,9 @@ class ShardedTensor:
     def __repr__(self) -> str:
         return f"<ShardedTensor {self._spec or f'({self.placements}) on {self.mesh}'}>"
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError("a ShardedTensor is no array. Use its full(), or its shards.")
+
     @entry_point
     def redistribute(
         self, placements: PlacementsLike, mesh: Mesh | None = None, *, ops: CollectiveOps = dispatch
@@ -97,19 +101,16 @@ class ShardedTensor:
 
         For gradients, a loss that every rank computes from it counts once.
         """
-        mesh = self.mesh
+        check_usable(mesh := self.mesh)
         if not mesh.positions:
             return None
         if len(set(mesh._grid.ranks)) < mesh.size:
             mesh = mesh._firsts
         (whole,) = self._moved("R" * len(mesh.shape), mesh, ops)._shards
-        if mesh.positions == (0,) or not (spec := registry.describe(whole)).needs_gradient:
+        if mesh.positions == (0,) or not registry.describe(whole).needs_gradient:
             return whole
         # Rank by rank, the gradients of replicas add up. So only the first rank's goes back.
-        backend = registry.catalog.backends[spec.device.backend]
-        assert backend.autograd and backend.local
-        zeros = backend.local.zeros
-        return backend.autograd.attach([whole], lambda: [whole], lambda *_: [zeros(spec)], [])[0]
+        return _with_zero_gradient(whole, whole)
 
     def _moved(self, placements: Any, mesh: Mesh, ops: CollectiveOps) -> "ShardedTensor":
         source = self._spec if mesh is self.mesh else self._spec_for(mesh)
@@ -147,6 +148,25 @@ class ShardedTensor:
             return self._spec
         if set(team.ranks) == set(self.mesh._grid.ranks):
             return self._spec
-        told = team.share(self.spec._head if self.mesh.positions else "")
-        theirs = told[self.mesh._grid.ranks[0]]
-        return self._spec or ShardSpec.parse(f"{theirs} on {self.mesh}", self.mesh.group)
+        title = f"a move from {self.mesh._title} to {other._title}"
+        told = team.agree(title, text=self.spec._head if self.mesh.positions else "")
+        if self.mesh.positions:
+            return self._spec
+        # Its own spec, if it has one, lacks any uneven sizes that the holders found.
+        theirs = ShardSpec.parse(f"{told[self.mesh._grid.ranks[0]]} on {self.mesh}")
+        if self._spec and (self.shape, self.dtype) != (theirs.shape, theirs.dtype):
+            return self._spec  # which the holders will object to
+        return ShardSpec(theirs.shape, theirs.dtype, self.mesh, theirs.placements)
+
+
+def _with_zero_gradient(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, tied to `source` so that backward passes of any order reach it, with zeros."""
+    spec = registry.describe(source)
+    backend = registry.catalog.backends[spec.device.backend]
+    local, autograd = backend.local, backend.autograd
+    assert local and autograd
+
+    def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+        return [_with_zero_gradient(local.zeros(spec), gradients[0])]
+
+    return autograd.attach([source], lambda: [value], backward, [])[0]

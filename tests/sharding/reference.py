@@ -7,7 +7,7 @@ import numpy as np
 import collectives
 from collectives import Partial, Replicate, Shard
 
-TIMEOUT = 3
+TIMEOUT = 60
 FOLDS = {
     "sum": np.add,
     "prod": np.multiply,

@@ -1,12 +1,14 @@
 """Redistribution on a simulated accelerator, which counts what crosses to and from the host."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import collectives
 from collectives import Mesh, ShardSpec, plan_redistribute
+from collectives.sharding import executor
 from tests.sharding.reference import all_placements, assert_holds, counting, on_ranks, shards_of
 from tests.support.accelerator import Accelerator
 
@@ -73,3 +75,19 @@ def test_into_device_tensors_on_other_ranks(local):
     with Accelerator(local=local) as sim:
         first, second = on_ranks(run, 2)
     assert_holds(first + second, whole, (2, 2), "S[1], S[0]")
+
+
+def test_filling_device_tensors_never_holds_a_second_copy_of_the_tree(sim, monkeypatch):
+    monkeypatch.setattr(executor, "BATCH_BYTES", 1 << 20)
+    meshes = Mesh(1, ["numpy"]), Mesh(1, sim.devices()[:1])
+    move = plan_redistribute(*([ShardSpec([1 << 20], "int8", each, "R")] * 32 for each in meshes))
+    x = [np.full(1 << 20, k, np.int8) for k in range(32)]
+    out = [sim.tensor(np.zeros_like(each)) for each in x]
+    collectives.pool.release()
+    tracemalloc.start()  # the simulated chips' memory is NumPy's, so this counts it
+    try:
+        move(x, out=out)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    assert [sim.values(each)[-1] for each in out] == list(range(32))

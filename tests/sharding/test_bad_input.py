@@ -1,5 +1,7 @@
 """Each mistake is a clear error, on every rank, and leaves the group usable."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -85,6 +87,32 @@ def test_ranks_that_ask_for_different_things(shape):
     on_every_rank(call, MismatchError, "rank 0 .* but ranks 1, 2 and 3")
 
 
+@pytest.mark.parametrize("warm", [False, True])
+def test_ranks_that_gather_tensors_in_different_orders(warm):
+    def call(world):
+        mesh = Mesh(2, group=world)
+        tensors = [distribute(np.ones(length), mesh, "S[0]") for length in (4, 6)]
+        for x in tensors * warm:
+            x.full()
+        tensors[world.rank].full()
+
+    on_every_rank(call, MismatchError, r"join to shape \(5,\)", 2)
+
+
+def test_ranks_that_list_a_mesh_in_different_orders():
+    def call(world):
+        distribute(WHOLE, Mesh(2, group=world, ranks=[world.rank, 1 - world.rank]), "S[0]")
+
+    on_every_rank(call, MismatchError, r"ranks \(0, 1\), but rank 1 .* ranks \(1, 0\)", 2)
+
+
+def test_a_tensor_that_has_left_its_group():
+    x = on_ranks(lambda world: pickle.dumps(distribute(WHOLE, Mesh(2, group=world), "R")), 2)[0]
+    for use in (collectives.ShardedTensor.full, local_map(abs, "R"), global_map(abs, "R")):
+        with pytest.raises(ArgumentError, match="Give it group="):
+            use(pickle.loads(x))
+
+
 def test_ranks_that_distribute_different_tensors():
     def call(world):
         distribute(WHOLE[: 3 + world.is_main], Mesh(4, group=world), "S[1]")
@@ -118,7 +146,7 @@ def test_ranks_outside_the_group():
     on_every_rank(
         lambda world: distribute(WHOLE, Mesh(4, group=world), "R", root=4),
         OutOfRangeError,
-        "rank 4",
+        "root is 4, but the ranks are 0 to 3",
     )
 
 
@@ -205,6 +233,15 @@ def spec(shape=(4,), dtype="int8", placements="S[0]"):
             lambda: global_map(max, "R")(constant(1, spec()), distribute(WHOLE, local(1), "R")),
             "meshes",
         ),
+        (lambda: local_map(lambda a: [a], "R")(constant(1, spec())), "a result is of type list"),
+        (lambda: global_map(lambda a: 1, "R")(constant(1, spec())), "a result is of type int"),
+        (
+            lambda: local_map(lambda a: (a,) * len(a), ["R", "R"])(constant(1, spec([3]))),
+            "gave 2 results, then 1",
+        ),
+        (lambda: constant([None, 1], spec([2], "float32")), "not a number"),
+        (lambda: distribute(None, local(2), "R"), "name its root="),
+        (lambda: np.asarray(constant(1, spec())), r"Use its full\(\)"),
         (collectives.ShardedTensor, "made by distribute"),
     ],
 )

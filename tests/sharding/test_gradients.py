@@ -106,14 +106,29 @@ def test_between_meshes_of_the_same_ranks():
         torch.testing.assert_close(found, gradients(lambda x: x, (5, 3)))
 
 
-def test_second_derivatives_in_one_process():
-    mesh = Mesh((2, 2), ["torch:cpu"] * 4)
+@pytest.mark.parametrize("ranks", WORLDS)
+def test_second_derivatives(ranks):
+    def curvature(model):
+        (x,) = leaves((3, 2))
+        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
 
-    def model(x):
+    def run(mesh):
         squares = local_map(torch.square, "S[1], S[0]", ["S[1], S[0]"])
-        return squares(distribute(x, mesh, "S[0], R")).full()
+        return curvature(lambda x: squares(distribute(x, mesh, "P, S[1]")).full())
 
-    assert torch.autograd.gradgradcheck(model, leaves((3, 2)))
+    for found in on_meshes(run, ranks):
+        torch.testing.assert_close(found, curvature(torch.square))
+
+
+@pytest.mark.parametrize("ranks", WORLDS)
+def test_the_gradients_of_replicas_add_up(ranks):
+    def run(mesh):
+        shards = leaves(*[(3,)] * len(mesh.positions))
+        from_shards(shards, mesh, "R, R").full().sum().backward()
+        return from_shards([shard.grad for shard in shards], mesh, "P, P").full().tolist()
+
+    assert all(found == [1, 1, 1] for found in on_meshes(run, ranks))
 
 
 def test_a_gradient_is_not_lost_on_its_way_through_another_framework():
@@ -133,6 +148,14 @@ def test_jax_differentiates_it_in_one_process():
 
     whole = counting((3, 4), "float32")
     np.testing.assert_array_equal(jax.grad(loss)(jax.numpy.asarray(whole)), 2 * whole)
+
+    def product(w):
+        matmul = local_map(jax.numpy.matmul, "S[0], P", ["S[0], S[1]", "R, S[0]"])
+        return matmul(inputs, distribute(w, mesh, "R, R")).full().sum()
+
+    inputs = distribute(whole, mesh, "R, R")
+    gradient = jax.jit(jax.grad(product))(np.ones((4, 1), "float32"))
+    np.testing.assert_array_equal(gradient[:, 0], whole.sum(0))
 
 
 @pytest.mark.parametrize("case", ["one rank", "root", "other ranks", "out"])
@@ -164,3 +187,13 @@ def test_ranks_that_run_different_backward_passes_are_told():
             results[world.rank].shards[0].sum().backward()
 
     on_ranks(run, 2)
+
+
+def test_local_map_refuses_a_plain_argument_whose_gradient_would_be_partial():
+    def run(mesh):
+        x = distribute(torch.ones(4).double(), mesh, "S[0], S[0]")
+        return gradients(lambda scale: local_map(torch.mul, "S[0], S[0]")(x, scale).full(), ())
+
+    torch.testing.assert_close(*on_meshes(run, None), gradients(lambda s: s.expand(4), ()))
+    with pytest.raises(GradientError, match="argument 1 needs a gradient but is not sharded"):
+        on_meshes(run, [0, 1, 2, 3])

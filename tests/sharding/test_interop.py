@@ -34,11 +34,13 @@ def test_a_jax_array_there_and_back_with_no_copy(spec):
     array = jax.device_put(WHOLE, NamedSharding(jax_mesh(), spec))
     x = from_jax(array)
     np.testing.assert_array_equal(x.full(), WHOLE)
-    back = to_jax(x)
+    back = to_jax(x, jax_mesh())
     assert back.sharding.is_equivalent_to(array.sharding, 2)
+    slices = array.sharding.devices_indices_map(array.shape)
+    assert to_jax(x).sharding.devices_indices_map(array.shape) == slices
     held = (pointers(shard.data for shard in each.addressable_shards) for each in (array, back))
     assert next(held) == pointers(x.shards) == next(held)
-    np.testing.assert_array_equal(back * 2, WHOLE * 2)
+    np.testing.assert_array_equal(back + array, WHOLE * 2)
 
 
 def test_our_shards_are_those_that_jax_would_make():
@@ -84,6 +86,10 @@ def test_what_jax_cannot_hold_is_refused():
             to_jax(x)
     with pytest.raises(UnsupportedError, match="NamedSharding"):
         from_jax(jax.numpy.ones(2))
+    with pytest.raises(UnsupportedError, match=r"must be a collectives\.Mesh"):
+        from_jax(jax.device_put(WHOLE, NamedSharding(jax_mesh(), P())), jax_mesh())
+    with pytest.raises(UnsupportedError, match=r"must be a jax\.sharding\.Mesh"):
+        to_jax(distribute(WHOLE, mesh, "R"), mesh)
     with pytest.raises(MismatchError, match="differs from"):
         to_jax(distribute(WHOLE, Mesh((2, 2), jax.devices()), "R, R"), jax_mesh())
     reordered = jax.device_put(WHOLE, NamedSharding(jax_mesh(), P(("b", "a"))))
@@ -122,6 +128,10 @@ def test_dtensor(tmp_path):
             leaf = theirs.detach().requires_grad_()
             (from_dtensor(leaf, mesh).full() * weights).sum().backward()
             assert torch.equal(leaf.grad.full_tensor(), weights)
+        leaf = dt.distribute_tensor(torch.ones(4, 2), device_mesh, [dt.Shard(0)] * 2)
+        under_way = leaf.requires_grad_().redistribute(None, [dt.Replicate()] * 2, async_op=True)
+        (from_dtensor(under_way, mesh).full() * weights).sum().backward()
+        assert torch.equal(leaf.grad.full_tensor(), weights)
         terms = dt.DTensor.from_local(weights * world.rank, device_mesh, [dt.Partial("avg")] * 2)
         assert torch.equal(from_dtensor(terms, world).full(), weights * 1.5)
 

@@ -117,6 +117,11 @@ def test_named_steps_reach_the_native_engine(source, target, operations):
         check(y, whole, target)
 
 
+def test_ops_is_asked_for_collectives_alone():
+    x = distribute(counting((2, 2)), Mesh(2, JAX[:2]), "R")
+    check(x.redistribute("R", ops=collectives.Dispatcher(engines=["lax"])), counting((2, 2)), "R")
+
+
 def test_one_dim_split_twice():
     x = distribute(np.arange(5), mesh_of((2, 2)), "S[0], S[0]")
     assert [shard.tolist() for shard in x.shards] == [[0, 1], [2], [3], [4]]

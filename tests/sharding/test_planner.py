@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collectives import Mesh, ShardSpec, plan_redistribute
-from collectives.sharding.executor import plan_move
+from collectives.sharding.moves import plan_move
 from collectives.sharding.routes import Router
 from tests.sharding import strategies
 from tests.sharding.reference import lacking

@@ -164,6 +164,17 @@ def test_a_rank_outside_the_mesh_waits_for_nobody():
     assert on_ranks(run, 3)[2] == (4,)
 
 
+def test_a_rank_outside_the_mesh_is_told_the_uneven_sizes():
+    whole = counting((4,))
+
+    def run(world):
+        holders, shards = Mesh(2, group=world, ranks=[0, 1]), [[whole[:1]], [whole[1:]], []]
+        x = from_shards(shards[world.rank], holders, "S[0]", shape=[4], dtype="int32")
+        return x.redistribute("R", Mesh(1, group=world, ranks=[2])).full()
+
+    np.testing.assert_array_equal(on_ranks(run, 3)[2], whole)
+
+
 @pytest.mark.parametrize("root", [0, 2, 3])
 @pytest.mark.parametrize("placements", ["S[1, sizes=(0, 1, 2)]", "R", "P"])
 def test_distribute_scatters_from_a_root(root, placements):

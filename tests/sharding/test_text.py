@@ -31,6 +31,29 @@ wte.weight: bfloat16[5, 8] (S[0, sizes=(1, 4)], S[0, sizes=(0, 1, 2, 2)]) on tra
 "a scalar": int8[] (P[max], R) on trainer
 bias: float32[7] (P) on servers
 alone: bool[0, 2] (S[1]) on Mesh(1)"""
+# Each with its dtype, axis names, ranks, devices, pending reduction, and every position's slices.
+STORED_SPECS = {
+    "float32[5] (S[0]) on Mesh(3)": (
+        ("float32", None, None, None, set(), [[(0, 2)], [(2, 4)], [(4, 5)]])
+    ),
+    "int64[] (P) on Mesh(2; ranks=3, 1)": ("int64", None, (3, 1), None, {"sum"}, [[], []]),
+    "bfloat16[5] (S[0], S[0]) on Mesh(dp=2, tp=2; ranks=4..7)": (
+        *("bfloat16", ("dp", "tp"), (4, 5, 6, 7), None, set()),
+        [[(0, 2)], [(2, 3)], [(3, 4)], [(4, 5)]],
+    ),
+    "uint8[6] (S[0], S[0, sizes=(1, 2)]) on Mesh(2, 2; ranks=0*3, 1)": (
+        *("uint8", None, (0, 0, 0, 1), None, set()),
+        [[(0, 1)], [(1, 3)], [(3, 4)], [(4, 6)]],
+    ),
+    "float8_e4m3fn[1, 3] (P[max], S[1, sizes=(0, 3)]) on Mesh(1, 2; devices=numpy, mlx:gpu:0)": (
+        *("float8_e4m3fn", None, None, ("numpy", "mlx:gpu:0"), {"max"}),
+        [[(0, 1), (0, 0)], [(0, 1), (0, 3)]],
+    ),
+    "BF16 (2,) [Shard(dim=-1), Partial('avg')] ON mesh[a=-1, b=2; ranks=0..1*2]  # typed": (
+        *("bfloat16", ("a", "b"), (0, 1, 0, 1), None, {"mean"}),
+        [[(0, 1)], [(0, 1)], [(1, 2)], [(1, 2)]],
+    ),
+}
 
 
 @pytest.mark.parametrize(
@@ -114,6 +137,20 @@ def test_damaged_text_parses_or_gives_a_clear_error(at, removed, inserted):
         assert parse_specs(format_specs(named)) == named
 
 
+@pytest.mark.parametrize(("text", "meaning"), STORED_SPECS.items())
+def test_a_stored_spec_keeps_its_meaning(text, meaning):
+    spec = ShardSpec.parse(text)
+    mesh, positions = spec.mesh, range(spec.mesh.size)
+    boxes = [[(part.start, part.stop) for part in spec.slices(i)] for i in positions]
+    pending = {str(each.op) for each in spec.placements if isinstance(each, Partial)}
+    assert (spec.dtype.name, mesh.names, mesh.ranks, mesh.devices, pending, boxes) == meaning
+
+
+@pytest.mark.parametrize("op", ["mean", "prod", "min", "max", "any", "all", "and", "or", "xor"])
+def test_the_stored_names_of_reductions(op):
+    assert str(Placements(f"P[{op}]")) == f"P[{op}]"
+
+
 def test_stored_text_opens_without_its_devices():
     named = parse_specs(STORED)
     assert format_specs(named) == STORED
@@ -149,6 +186,14 @@ def test_parsed_specs_are_ready_for_use_in_a_group():
         return collectives.constant([1, 2, 3], spec).shards[0].tolist()
 
     assert on_ranks(run, 2) == [[3], [1, 2]]
+
+
+def test_a_mesh_that_lists_nothing_takes_the_whole_group():
+    def run(world):
+        named = parse_specs("all = Mesh(dp=2, tp=-1) own = Mesh(1; devices=numpy)", world)
+        return named["all"].subgroup("tp").ranks, named["own"].group
+
+    assert on_ranks(run, 4)[3] == ((2, 3), None)
 
 
 def test_equal_layouts_are_equal_specs():

@@ -1,5 +1,6 @@
 """Plans for trees: one call, bounded memory, and `out`."""
 
+import pickle
 import tracemalloc
 from collections import OrderedDict
 
@@ -204,3 +205,16 @@ def test_a_tensor_that_the_plan_was_not_made_for():
         move(other)
     with pytest.raises(collectives.ArgumentError, match="a list with a shard for each"):
         move(counting((2, 2)))
+
+
+def test_out_may_be_the_shards_of_other_positions():
+    x = distribute(counting((4,)), Mesh(2, ["numpy"] * 2), "S[0]")
+    plan_redistribute(x, x)(x, out=x.shards[::-1])
+    assert x.full().tolist() == [3, 4, 1, 2]
+
+
+def test_a_plan_that_has_run_can_be_pickled():
+    x = distribute(counting((3,)), Mesh(2, ["numpy"] * 2), "S[0]")
+    move = plan_redistribute(x, ShardSpec([3], "int32", Mesh(1, ["torch:cpu"]), "R"))
+    move(x)
+    assert pickle.loads(pickle.dumps(move))(x).shards[0].tolist() == [1, 2, 3]
