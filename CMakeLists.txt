@@ -32,8 +32,5 @@ endif()
 
 install(TARGETS _collectives_kernel LIBRARY DESTINATION .)
 
-foreach(folder collectives/groups/native collectives/layers/native)
-  if(EXISTS ${CMAKE_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
-endforeach()
+add_subdirectory(collectives/groups/native)
+add_subdirectory(collectives/layers/native)
