@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, PeerError
@@ -16,9 +17,9 @@ DEFAULT_TIMEOUT = 300.0
 def parse_timeout(timeout: Any) -> float | None:
     if timeout is None:
         return None
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
         raise ArgumentError(f"timeout is {timeout!r}, but must be positive seconds, or None.")
-    return None if timeout == math.inf else min(float(timeout), threading.TIMEOUT_MAX / 2)
+    return None if math.isinf(timeout) else min(float(timeout), threading.TIMEOUT_MAX / 2)
 
 
 class Connection:

@@ -198,7 +198,8 @@ class Group(Operations):
         """
 
         def choice() -> list[int | None]:
-            return [None if color is None else parse_int(color, "color"), parse_int(key, "key")]
+            ours = int(color) if isinstance(color, bool) else color
+            return [None if ours is None else parse_int(ours, "color"), parse_int(key, "key")]
 
         colors, keys = zip(*(note.values for note in self._poll("split", choice)))
         ours = [rank for rank in range(self.size) if colors[rank] == colors[self.rank]]

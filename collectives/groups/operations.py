@@ -5,6 +5,7 @@ from typing import Any
 
 from collectives.calls.entry import entry_point
 from collectives.core.dtypes import as_dtype
+from collectives.core.errors import ArgumentError
 from collectives.core.reductions import ReduceOp, parse_op
 from collectives.core.request import Request, parse_int, parse_route, parse_sizes
 from collectives.core.specs import Device
@@ -52,7 +53,7 @@ class Operations:
 
         def terms() -> Terms:
             request = _reduction("all_reduce", op, weight, deterministic, dtype, route)
-            return Terms(request, weight, grad)
+            return Terms(request, weight, _grad(grad))
 
         return self._call("all_reduce", terms, x, out, async_op)
 
@@ -127,7 +128,7 @@ class Operations:
 
         def terms() -> Terms:
             request = _move("all_gather", dtype, route, bool(stack), concat_dim=dim)
-            return Terms(request, None, grad, None, bool(return_sizes))
+            return Terms(request, None, _grad(grad), None, bool(return_sizes))
 
         return self._call("all_gather", terms, x, out, async_op)
 
@@ -246,6 +247,12 @@ class Operations:
 
 def optional_device(device: Any) -> Device | None:
     return None if device is None else parse_device(device)
+
+
+def _grad(grad: object) -> str:
+    if isinstance(grad, str) and grad in ("sum", "replicated"):
+        return grad
+    raise ArgumentError(f"grad is {grad!r}, but must be 'sum' or 'replicated'.")
 
 
 def _reduction(

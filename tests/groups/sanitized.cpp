@@ -12,6 +12,7 @@
 #include "pair.h"
 #include "transfer.h"
 #include "variants.h"
+#include "waiter.h"
 
 using namespace collectives;
 using namespace std::chrono_literals;
@@ -32,7 +33,8 @@ void on_threads(size_t count, const std::function<void(size_t)>& work) {
 
 // A sleep this long would stall the run if a wake-up were ever lost.
 void wait(Counter& counter, size_t target, size_t rank) {
-  while (!counter.wait(target, rank % 2 ? 0us : 20us, 600s)) {}
+  static Waiter waiter;
+  while (!(rank % 2 ? counter.sleep_until(target, 600s) : waiter.wait(counter, target, 600s))) {}
 }
 
 struct Meeting {

@@ -83,6 +83,11 @@ def test_a_disagreement_says_who_passed_what(ranks, case):
         assert all(DISAGREEMENTS[case][2] in message for message in messages), messages
 
 
+class Key:
+    def __repr__(self):
+        return "a key"
+
+
 def _read_only():
     out = X.copy()
     out.flags.writeable = False
@@ -93,6 +98,11 @@ def _read_only():
 BAD_ARGUMENTS = {
     "op": (lambda w: w.all_reduce(X), lambda w: w.all_reduce(X, "summ"), ArgumentError),
     "type": (lambda w: w.all_reduce(X), lambda w: w.all_reduce({"a": "text"}), UnsupportedError),
+    "keys alike": (
+        lambda w: w.all_reduce({"a": X}),
+        lambda w: w.all_reduce({Key(): X, Key(): X}),
+        UnsupportedError,
+    ),
     "none": (lambda w: w.all_reduce(X), lambda w: w.all_reduce(None), ArgumentError),
     "grad": (lambda w: w.all_reduce(X), lambda w: w.all_reduce(X, grad="once"), ArgumentError),
     "dim": (lambda w: w.all_gather(X), lambda w: w.all_gather(X, "0"), UnsupportedError),

@@ -292,6 +292,18 @@ def test_a_container_that_is_registered_with_optree(ranks):
     ranks(2).run(check)
 
 
+def test_a_container_that_is_registered_with_jax_meets_a_dict(ranks):
+    def check(world):
+        if world.rank != 1:
+            tree = {"params": {"b": None, "w": [np.ones(2, "f4")]}, "step": 10}
+            return world.all_reduce(tree)["params"]["w"][0].tolist()
+        from tests.lists.test_containers import state
+
+        return world.all_reduce(state(2)).step
+
+    assert ranks(3).run(check) == [[4, 4], 22, [4, 4]]
+
+
 def test_a_header_and_a_note_longer_than_any_frame(ranks):
     def check(world):
         keys = [f"{'layer' * 200}{i}" for i in range(400)]

@@ -51,7 +51,7 @@ def test_a_subgroup_keeps_the_order_given(ranks):
 def test_split_orders_by_key_and_its_groups_work_side_by_side(ranks):
     def check(world):
         sub = world.split([7, -1, 7, None, -1][world.rank], key=-world.rank)
-        again = world.split(world.rank % 2)
+        again = world.split(world.rank % 2 == 1)
         totals = [group and group.all_reduce(world.rank) for group in (sub, world, again)]
         for group in filter(None, (sub, again)):
             group.close()

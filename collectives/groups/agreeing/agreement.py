@@ -147,9 +147,7 @@ def _differentiable(agreement: Agreement, headers: Sequence[Header]) -> list[int
 
 def _require_same_need(needs: Sequence[bool], where: str) -> None:
     if len(set(needs)) > 1:
-        kinds = [
-            "a tensor that needs a gradient" if each else "one that does not" for each in needs
-        ]
+        kinds = [f"a tensor that needs {'a' if each else 'no'} gradient" for each in needs]
         raise GradientError(
             f"{who_has_what(kinds)}{where}. Every rank must take part in backward, or none. "
             + _DETACH

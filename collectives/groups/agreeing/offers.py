@@ -146,8 +146,6 @@ def refuse_traced(specs: Specs) -> None:
 def _check(terms: Terms, specs: Specs) -> None:
     request = terms.request
     refuse_traced(specs)
-    if terms.grad not in ("sum", "replicated"):
-        raise ArgumentError(f"grad is {terms.grad!r}, but must be 'sum' or 'replicated'.")
     if request.weighted and request.op is not ReduceOp.MEAN:
         raise ArgumentError(f"weight goes with op='mean', but op is '{request.op}'.")
 

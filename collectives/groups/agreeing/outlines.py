@@ -46,7 +46,13 @@ def _sketch(node: Structure, positions: Iterator[int]) -> Any:
     if node.kind in (PyTreeKind.DICT, PyTreeKind.DEFAULTDICT):  # whose entries come sorted
         items = node.one_level().unflatten(children)  # type: ignore[union-attr]
     kind = "ordered" if issubclass(container, OrderedDict) else "dict"
-    return [kind, [_sketch_key(key) for key in items], list(items.values())]
+    keys = [_sketch_key(key) for key in items]
+    if len(set(map(repr, keys))) < len(keys):
+        raise UnsupportedError(
+            f"two keys of a {container.__name__} print alike, so other ranks could not tell them "
+            "apart. Use strings or numbers as keys."
+        )
+    return [kind, keys, list(items.values())]
 
 
 def _sketch_key(key: Any) -> Any:

@@ -1,6 +1,8 @@
 """Where a rank's results go: their devices, the containers around them, and `out`."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -132,17 +134,22 @@ class Landing:
         out = given.out
         if out is None or not self.specs:
             return None
-        others = [float(index) for index in range(len(self.specs))]  # each an object of its own
-        sources: list[tuple[TensorSpec, ...]] = [(_ELSEWHERE,)] * len(others)
-        tensors = others
+        call, tensors = self._as_call
         if self._sources:
-            sources = [(spec, _ELSEWHERE) for spec in self._sources]
-            tensors = [tensor for pair in zip(given.tensors, others) for tensor in pair]
-        leaves = (Leaf(its, (spec,), spec.dtype) for its, spec in zip(sources, self.specs))
-        call = Call("reduce" if self.in_place else "gather", tuple(leaves), 2)
+            tensors = list(chain.from_iterable(zip(given.tensors, tensors)))
         destination = Destination(call, self._forest(given), out)
         outputs = Outputs(self._backends, call, tensors, destination.entries, destination.name_of)
         return Outlet(outputs.direct, None, outputs, destination)
+
+    @cached_property
+    def _as_call(self) -> tuple[Call, list[Tensor]]:
+        """This rank's side in the terms of `Outputs`, with a stand-in for the other ranks."""
+        own = [(spec,) for spec in self._sources] or [()] * len(self.specs)
+        leaves = (
+            Leaf((*its, _ELSEWHERE), (spec,), spec.dtype) for its, spec in zip(own, self.specs)
+        )
+        call = Call("reduce" if self.in_place else "gather", tuple(leaves), 2)
+        return call, [float(index) for index in range(len(self.specs))]  # each an object of its own
 
     def number(self, value: Number, place: int) -> Tensor:
         """A Python number as the result at `place`."""

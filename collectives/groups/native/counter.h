@@ -17,13 +17,12 @@ namespace collectives {
 class Counter {
  public:
   using Count = std::uint32_t;
-  using Clock = std::chrono::steady_clock;
 
   Count load() const { return value_.load(std::memory_order_acquire); }
   bool reached(Count target) const { return at_least(load(), target); }
 
   // Sleepers are woken only by the step that they wait for, which is the one that gives `awaited`.
-  // This and `wait` each write one word and then read the other, which takes sequential consistency.
+  // This and `sleep_until` each write one word and then read the other, so both are seq_cst.
   void add(Count awaited) {
     if (value_.fetch_add(1, std::memory_order_seq_cst) + 1 == awaited &&
         sleepers_.load(std::memory_order_seq_cst))
@@ -34,12 +33,7 @@ class Counter {
   void step() { value_.store(value_.load(std::memory_order_relaxed) + 1, std::memory_order_release); }
 
   // Whether the target was reached. It may give up early, as when a signal arrives.
-  bool wait(Count target, std::chrono::nanoseconds spin, std::chrono::nanoseconds sleep) {
-    if (reached(target)) return true;
-    for (const auto stop = Clock::now() + spin; Clock::now() < stop;) {
-      for (int i = 0; i < 16; ++i, relax())
-        if (reached(target)) return true;
-    }
+  bool sleep_until(Count target, std::chrono::nanoseconds sleep) {
     const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(sleep);
     const timespec limit{static_cast<time_t>(seconds.count()),
                          static_cast<long>((sleep - seconds).count())};
@@ -53,14 +47,6 @@ class Counter {
  private:
   static bool at_least(Count count, Count target) {
     return static_cast<std::int32_t>(count - target) >= 0;
-  }
-
-  static void relax() {
-#if defined(__x86_64__) || defined(__i386__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
   }
 
   std::atomic<Count> value_, sleepers_;

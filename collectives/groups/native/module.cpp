@@ -9,6 +9,7 @@
 #include "interpreter.h"
 #include "pair.h"
 #include "variants.h"
+#include "waiter.h"
 
 namespace nb = nanobind;
 
@@ -22,6 +23,8 @@ constexpr size_t kStride = 128;  // a pair of cache lines, which are fetched tog
 constexpr std::chrono::milliseconds kSleep{20};
 // The first counters: of ranks that have failed, of arrivals at barriers, and each rank's rounds.
 constexpr size_t kAlarm = 0, kArrivals = 1, kRounds = 2;
+
+Waiter waiter;  // what it learns of the machine holds for all groups
 
 void require(bool holds, const char* complaint) {
   if (!holds) throw std::invalid_argument(complaint);
@@ -41,12 +44,8 @@ nb::list list_of(nb::handle memory) {
 // Python counts without a limit, so targets are cut down to the width of a counter here.
 class Counters {
  public:
-  Counters(nb::handle memory, size_t count, size_t rank, size_t size, size_t spin_microseconds)
-      : memory_(list_of(memory), true),
-        count_(count),
-        rank_(rank),
-        size_(size),
-        spin_(spin_microseconds) {
+  Counters(nb::handle memory, size_t count, size_t rank, size_t size)
+      : memory_(list_of(memory), true), count_(count), rank_(rank), size_(size) {
     const auto [start, bytes] = span(memory_[0]);
     require(rank < size && kRounds + size <= count && count <= bytes / kStride &&
                 reinterpret_cast<std::uintptr_t>(start) % alignof(Counter) == 0,
@@ -61,7 +60,7 @@ class Counters {
     Counter& counter = at(index);
     if (counter.reached(target)) return true;
     WithoutGil released;
-    return counter.wait(target, spin_, kSleep);
+    return waiter.wait(counter, target, kSleep);
   }
 
   // Comes to the barrier of a round, and waits there for a moment.
@@ -91,7 +90,7 @@ class Counters {
     const Barrier both = barrier();
     std::optional<WithoutGil> released(std::in_place);
     return pair.run(round, longest, [&](uint64_t each) {
-      if (both.arrive(each) && both.arrivals.wait(both.full(each), spin_, kSleep)) return;
+      if (both.arrive(each) && waiter.wait(both.arrivals, both.full(each), kSleep)) return;
       released.reset();
       wait_for(each);
       released.emplace();
@@ -108,7 +107,6 @@ class Counters {
 
   Buffers memory_;
   size_t count_, rank_, size_;
-  std::chrono::microseconds spin_;
 };
 
 }  // namespace
@@ -123,7 +121,7 @@ NB_MODULE(_collectives_shm, m) {
   m.attr("ARRIVALS") = collectives::kArrivals;
   m.attr("ROUNDS") = collectives::kRounds;
   nb::class_<Counters>(m, "Counters")
-      .def(nb::init<nb::handle, size_t, size_t, size_t, size_t>())
+      .def(nb::init<nb::handle, size_t, size_t, size_t>())
       .def("load", &Counters::load)
       .def("reached", &Counters::reached)
       .def("add", &Counters::add)

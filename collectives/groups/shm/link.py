@@ -148,7 +148,7 @@ class SharedLink(Link, FoldsPairs):
             self._wait(segment, lambda: neighbours.has(label), lambda: [maker], [maker], timeout)
             descriptor = neighbours.take(label)
         rank, world = ranks.index(self.rank), tuple(self._world[rank] for rank in ranks)
-        made = Segment(descriptor, rank, len(ranks), neighbours.spin_microseconds, maker)
+        made = Segment(descriptor, rank, len(ranks), maker)
         return SharedLink(made, neighbours, rank, world, name)
 
     def close(self, failure: PeerError | None = None) -> None:

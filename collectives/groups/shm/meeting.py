@@ -22,8 +22,6 @@ from collectives.plugins.transport import Link, Meeting
 _FORMAT = MAGIC.hex()
 _LONGEST_ADDRESS = 107
 _RETRY_SECONDS, _GREETING_SECONDS = 0.01, 5.0
-# A sleeper takes some 100 µs to wake. With more ranks than cores, spinning only delays the peer.
-_SPIN_MICROSECONDS, _CROWDED_SPIN_MICROSECONDS = 500, 0
 
 
 def meet(meeting: Meeting) -> tuple[Segment, Neighbours]:
@@ -31,19 +29,18 @@ def meet(meeting: Meeting) -> tuple[Segment, Neighbours]:
     try:
         with outside, ExitStack() as stack:
             party = _Party(meeting, outside, stack)
-            spin, (memory, *mailboxes) = party.host() if meeting.rank == 0 else party.join()
+            memory, *mailboxes = party.host() if meeting.rank == 0 else party.join()
     except BaseException:
         inbox.close()
         raise
-    neighbours = Neighbours(inbox, mailboxes, spin)
-    return Segment(memory, meeting.rank, meeting.size, spin), neighbours
+    neighbours = Neighbours(inbox, mailboxes)
+    return Segment(memory, meeting.rank, meeting.size), neighbours
 
 
 class _Party:
     def __init__(self, meeting: Meeting, outside: socket.socket, stack: ExitStack) -> None:
         self._meeting, self._outside, self._stack = meeting, outside, stack
         self._start = time.monotonic()
-        self._cpus = os.sched_getaffinity(0)
         self._guests: dict[int, socket.socket] = {}
         self._mailboxes = {0: outside.fileno()}
         self._address = self._path = path = meeting.address
@@ -80,7 +77,8 @@ class _Party:
     def _absent(self) -> list[int]:
         return [rank for rank in range(self._meeting.size) if rank not in self._mailboxes]
 
-    def host(self) -> tuple[int, list[int]]:
+    def host(self) -> list[int]:
+        """The descriptors of the segment and of each rank's mailbox, as `join` gives them too."""
         size = self._meeting.size
         try:
             if size > 1:
@@ -93,13 +91,12 @@ class _Party:
             self._tell_all(error=str(error), ranks=ranks, mismatch=isinstance(error, MismatchError))
             raise
         self._stack.callback(os.close, memory)
-        spin = _SPIN_MICROSECONDS if size <= len(self._cpus) else _CROWDED_SPIN_MICROSECONDS
         descriptors = [memory, *(self._mailboxes[rank] for rank in range(size))]
         for guest in self._guests.values():
             with contextlib.suppress(ConnectionError, TimeoutError):  # the first call will tell
-                socket.send_fds(guest, [json.dumps({"spin": spin}).encode()], descriptors)
+                socket.send_fds(guest, [b"{}"], descriptors)
                 guest.recv(1)  # one at a time, since few descriptors may be under way
-        return spin, [os.dup(descriptor) for descriptor in descriptors]
+        return [os.dup(descriptor) for descriptor in descriptors]
 
     @contextlib.contextmanager
     def _listening(self) -> Iterator[socket.socket]:
@@ -136,8 +133,8 @@ class _Party:
             message, descriptors = receive(guest, 1)
             for descriptor in descriptors:
                 self._stack.callback(os.close, descriptor)
-            version, rank, size, cpus = json.loads(message)
-            (descriptor,), cpus = descriptors, set(map(int, cpus))
+            version, rank, size = json.loads(message)
+            (descriptor,) = descriptors
         except (TimeoutError, ConnectionError, ValueError, TypeError):
             return None  # whoever that was, it was no rank
         self._forget_those_who_left()
@@ -145,7 +142,6 @@ class _Party:
             self._guests[-1] = guest
             raise MismatchError(complaint)
         self._guests[rank], self._mailboxes[rank] = guest, descriptor
-        self._cpus |= cpus
         return self._tell_all(absent=self._absent())
 
     def _forget_those_who_left(self) -> None:
@@ -167,10 +163,10 @@ class _Party:
             with contextlib.suppress(OSError):
                 guest.send(json.dumps(news).encode())
 
-    def join(self) -> tuple[int, list[int]]:
+    def join(self) -> list[int]:
         rank, size, timeout = self._meeting[:3]
         host, absent = self._reach_host(), [0]
-        greeting = json.dumps([_FORMAT, rank, size, sorted(self._cpus)]).encode()
+        greeting = json.dumps([_FORMAT, rank, size]).encode()
         try:
             socket.send_fds(host, [greeting], [self._outside.fileno()])
             while True:
@@ -178,10 +174,10 @@ class _Party:
                 message, descriptors = receive(host, size + 1)
                 if not message:
                     raise ConnectionResetError
+                if len(descriptors) == size + 1:
+                    return descriptors
                 with reading(0):
                     news = json.loads(message)
-                    if len(descriptors) == size + 1:
-                        return int(news["spin"]), descriptors
                     absent = [int(each) for each in news.get("ranks") or news["absent"]] or [0]
                     complaint, mismatch = news.get("error"), news.get("mismatch")
                 if complaint:

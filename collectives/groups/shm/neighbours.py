@@ -24,8 +24,7 @@ def mailbox() -> tuple[socket.socket, socket.socket]:
 class Neighbours:
     """All the links of a rank share this. Ranks here are world ranks."""
 
-    def __init__(self, inbox: socket.socket, descriptors: list[int], spin: int) -> None:
-        self.spin_microseconds = spin
+    def __init__(self, inbox: socket.socket, descriptors: list[int]) -> None:
         self._inbox = inbox
         kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
         self._others = [socket.socket(socket.AF_UNIX, kind, 0, each) for each in descriptors]

@@ -13,7 +13,8 @@ from collectives.groups.agreeing.frames import aligned
 
 ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
 EPITAPH_BYTES = 2048
-_MESSAGE_BYTES = 512 << 10  # of each rank, shared among its peers
+_MESSAGE_BYTES = 1792 << 10  # of each rank, shared among its peers
+_MOST_BOX_BYTES = 256 << 10  # so that a sender and its receiver soon copy side by side
 _SLOT_BYTES = 1 << 20  # Python drives most rounds, so they had better be few
 
 
@@ -25,7 +26,7 @@ class Layout:
         self.counters = native.ROUNDS + 2 * size + 2 * size * size
         self.directory = aligned(8 * size, 128)  # a slot's offset and length for each peer
         self.slot = _SLOT_BYTES + 64 * size if size > 1 else 64 << 10
-        self.box = _MESSAGE_BYTES // 2 // max(1, size - 1) // 64 * 64
+        self.box = min(_MOST_BOX_BYTES, _MESSAGE_BYTES // 2 // max(1, size - 1) // 64 * 64)
         self.start = aligned(self.counters * native.STRIDE, mmap.PAGESIZE)
         own = EPITAPH_BYTES + 2 * (self.directory + self.slot) + 2 * (size - 1) * self.box
         self.stride = aligned(own, mmap.PAGESIZE)
@@ -63,9 +64,9 @@ def create(size: int) -> int:
 
 
 class Segment:
-    """Takes over the descriptor. `maker` is the rank that it came from; `spin` is in µs."""
+    """Takes over the descriptor. `maker` is the rank that it came from."""
 
-    def __init__(self, descriptor: int, rank: int, size: int, spin: int, maker: int = 0) -> None:
+    def __init__(self, descriptor: int, rank: int, size: int, maker: int = 0) -> None:
         self.layout = layout = Layout(size)
         try:
             sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
@@ -74,7 +75,7 @@ class Segment:
             memory = mmap.mmap(descriptor, layout.nbytes)
         finally:
             os.close(descriptor)
-        self.counters = native.Counters(memory, layout.counters, rank, size, spin)
+        self.counters = native.Counters(memory, layout.counters, rank, size)
         areas = np.frombuffer(memory, np.uint8)[layout.start :].reshape(size, layout.stride)
         lengths = [EPITAPH_BYTES, *[layout.directory, layout.slot] * 2]
         self.epitaphs, *halves, self._boxes = np.split(areas, np.cumsum(lengths), axis=1)

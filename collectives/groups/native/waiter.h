@@ -1,0 +1,57 @@
+// How a rank waits for a counter: it polls, giving way to other threads, and then sleeps.
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+#include "counter.h"
+
+namespace collectives {
+
+// Waking a sleeper takes some 100 µs, so polling is worth it. Giving way between polls lets a peer
+// run that has no core of its own, but may lose a whole time slice to a busy stranger.
+class Waiter {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // Whether the target was reached. It may give up before `sleep` is over, as on a signal.
+  bool wait(Counter& counter, Counter::Count target, std::chrono::nanoseconds sleep) {
+    return poll(counter, target) || counter.sleep_until(target, sleep);
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kPolling{500}, kSelfishPolling{20}, kSlice{1000};
+  static constexpr int kRest = 10;  // times a lost slice, before giving way again
+
+  bool poll(const Counter& counter, Counter::Count target) {
+    auto now = Clock::now();
+    const bool gives_way = now >= selfish_until_.load(std::memory_order_relaxed);
+    for (const auto stop = now + (gives_way ? kPolling : kSelfishPolling); now < stop;) {
+      for (int i = 0; i < 16; ++i, relax())
+        if (counter.reached(target)) return true;
+      if (gives_way) sched_yield();
+      const auto away = Clock::now() - now;
+      now += away;
+      if (gives_way && away > kSlice) {
+        const auto rest = kRest * std::min<Clock::duration>(away, 10 * kSlice);
+        selfish_until_.store(now + rest, std::memory_order_relaxed);
+      }
+    }
+    return counter.reached(target);
+  }
+
+  static void relax() {
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  std::atomic<Clock::time_point> selfish_until_{Clock::time_point{}};
+};
+
+}  // namespace collectives
