@@ -21,6 +21,10 @@ from collectives.plugins.devices import devices, parse_devices
 from collectives.plugins.registry import registry
 
 _MEMBERS = 4  # of a default list, where a backend has only one device
+_NOTHING_COMPARED = (
+    "# No call had two ways to run. Routes differ on accelerators, and on several JAX devices:\n"
+    "# without any, try JAX_NUM_CPU_DEVICES=4."
+)
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -62,6 +66,8 @@ def run(options: argparse.Namespace) -> int:
         results.write(options.json, machine, rows)
     if options.plot:
         plot.draw(rows, options.plot)
+    if len({(row.title, row.dtype, row.size) for row in rows}) == len(rows):
+        print(f"\n{_NOTHING_COMPARED}")
     wrong = sum(row.wrong > 0 for row in rows)
     print(f"\n# FAILED: {wrong} of {len(rows)} rows are wrong" if wrong else "\n# No wrong results")
     return int(wrong > 0)
@@ -82,10 +88,8 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     dtypes, sizes = list(map(as_dtype, options.dtypes)), list(map(_parse_size, options.sizes))
     op = str(parse_op(options.op))
     lists = [parse_devices(text.split(",")) for text in options.devices] or _default_lists()
-    known = [*(engine.name for engine in registry.wake().engines), "host", "device"]
     for name in options.engines:
-        if name not in known:
-            raise ArgumentError(f"no engine {name!r} is loaded. These are: {', '.join(known)}.")
+        info.check_engine(name)
     return [
         Case(operation, members, dtype, size, op)
         for members, operation, dtype, size in itertools.product(lists, operations, dtypes, sizes)
@@ -120,6 +124,8 @@ def _measured(cases: Sequence[Case], engines: Sequence[str], seconds: float) -> 
                 rows, notes = measure(case, engines, seconds)
             except UnsupportedError as refusal:
                 rows, notes = [], [str(refusal)]
+            except MemoryError:
+                rows, notes = [], [f"there is not enough memory for a size of {case.size} bytes."]
         yield from rows
         for note in notes:
             line = f"# {case.operation} on {' '.join(map(str, case.devices))}: {note}"

@@ -3,8 +3,10 @@
 import argparse
 from collections import Counter
 
+from collectives.cli.info import check_engine
 from collectives.cli.progress import showing
 from collectives.core.errors import ArgumentError
+from collectives.lists.choosing import engines_of
 from collectives.lists.dispatcher import Dispatcher
 from collectives.plugins.engine import Engine
 from collectives.plugins.registry import registry
@@ -25,6 +27,8 @@ def run(options: argparse.Namespace) -> int:
     for devices, engine in _subjects(options.name, options.engine):
         ops = None if engine is None else Dispatcher([engine])
         every = checks(devices.split(",") if "," in devices else devices, ops)
+        if engine is not None:
+            check_engine(engine)  # now that naming the devices has loaded their plugins
         # A mixed list is the host engine's alone, and a backend's methods are no engine's.
         unrelated = () if engine is None else ("backend/", "mixed/")
         chosen = [c for c in every if options.word in c.name and not c.name.startswith(unrelated)]
@@ -41,7 +45,7 @@ def _subjects(name: str, engine: str | None) -> list[tuple[str, str | None]]:
     if name.partition(":")[0] in catalog.backends or "," in name:
         return [(name, engine)]
     catalog = registry.wake(lambda plugin: True)
-    engines = [each for each in catalog.engines if each.name == name]
+    engines = [each for each in engines_of(catalog).values() if each.name == name]
     backends: list[str] = []
     for plugin in registry.plugins():
         if plugin.name == name and plugin.parts and not engines:
@@ -56,6 +60,8 @@ def _best_devices(engine: Engine) -> list[str]:
     """For each backend that the engine takes, its accelerators if it has any."""
     names = []
     for backend in registry.catalog.backends.values():
+        if engine.name == "device" and backend.local is None:
+            continue
         if engine.backends is None or backend.name in engine.backends:
             for device in sorted(backend.devices(), key=lambda device: device.on_host)[:1]:
                 names.append(":".join(filter(None, (device.backend, device.kind))))

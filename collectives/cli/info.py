@@ -7,10 +7,10 @@ from typing import Any
 
 import collectives
 from collectives.calls.tracing import table
+from collectives.core.errors import ArgumentError
 from collectives.core.numbers import PYTHON
-from collectives.engines.device import DeviceEngine
 from collectives.engines.host import program
-from collectives.engines.host.engine import HostEngine
+from collectives.lists.choosing import engines_of
 from collectives.plugins.backend import Backend
 from collectives.plugins.engine import Engine
 from collectives.plugins.registry import Plugin, registry
@@ -31,13 +31,17 @@ def gather() -> dict[str, Any]:
     from collectives.groups.transports import known_transports
 
     catalog = registry.wake(lambda plugin: True)
-    engines = [*catalog.engines, HostEngine({}), DeviceEngine({})]
     return machine() | {
         "backends": [_backend(b) for b in catalog.backends.values() if b.name != PYTHON.backend],
-        "engines": [_engine(e) for e in sorted(engines, key=lambda engine: -engine.priority)],
+        "engines": list(map(_engine, engines_of(catalog).values())),
         "transports": [*(transport.name for transport in known_transports()), "threads"],
         "plugins": [_plugin(plugin) for plugin in registry.plugins()],
     }
+
+
+def check_engine(name: str) -> None:
+    if name not in (known := engines_of(registry.wake())):
+        raise ArgumentError(f"no engine {name!r} is loaded. These are: {', '.join(known)}.")
 
 
 def machine() -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from collectives.core.call import Call, Leaf
 from collectives.core.dtypes import Kind, kind_of
-from collectives.core.errors import RouteError, UnsupportedError
+from collectives.core.errors import PluginError, RouteError, UnsupportedError
 from collectives.core.numbers import PYTHON
 from collectives.core.reductions import ReduceOp
 from collectives.engines.device import DeviceEngine
@@ -23,20 +23,21 @@ class Choice(NamedTuple):
     runner: Runner | None = None  # for the leaf alone; the host engine is prepared later, for all
 
 
+def engines_of(catalog: Catalog) -> dict[str, Engine]:
+    """The plugins' engines and the library's own, in the order in which they are asked."""
+    engines = [*catalog.engines, HostEngine(catalog.backends), DeviceEngine(catalog.backends)]
+    return {engine.name: engine for engine in sorted(engines, key=lambda each: -each.priority)}
+
+
 class Chooser:
     def __init__(self, catalog: Catalog, allowed: Sequence[str] | None) -> None:
-        self.backends = catalog.backends
-        self.host = HostEngine(catalog.backends)
-        engines = [*catalog.engines, self.host, DeviceEngine(catalog.backends)]
-        self._known = [engine.name for engine in engines]
-        self._allowed = allowed
-        engines = [engine for engine in engines if allowed is None or engine.name in allowed]
-        self._engines = sorted(engines, key=lambda engine: -engine.priority)
+        engines = engines_of(catalog)
+        self.backends, self.host = catalog.backends, cast(HostEngine, engines["host"])
+        self._engines = [engines[name] for name in engines if allowed is None or name in allowed]
+        self._missing = [name for name in allowed or () if name not in engines]
 
     def choose(self, call: Call, leaf: Leaf, route: str) -> Choice:
         backends = backends_of(leaf)
-        if not leaf.targets:
-            return Choice(self.host, "native", "no member receives anything")
         if backends == [PYTHON.backend] and route != "emulated":
             return Choice(self.host, "native", "the members are Python numbers")
         if route == "emulated":
@@ -60,14 +61,16 @@ class Chooser:
                 "the transformation, or on that framework's tensors alone."
             )
         if self.host not in self._engines and route != "backward":
-            missing = [name for name in self._allowed or () if name not in self._known]
-            if missing:
-                reason += f"; no loaded plugin has an engine '{missing[0]}'{registry.failures()}"
+            if self._missing:
+                reason += f"; no loaded plugin has an engine '{self._missing[0]}'"
+                reason += registry.failures()
             raise RouteError(f"{reason}. Add 'host' to the dispatcher's engines to fall back on.")
         return Choice(self.host, "emulated", reason)
 
     def native(self, call: Call, leaf: Leaf) -> Choice | Declined:
         """The first engine that takes a leaf of one backend, without a trip through the host."""
+        if not leaf.targets:
+            return Choice(self.host, "native", "no member receives anything")
         (backend,) = backends_of(leaf)
         declines: list[str] = []
         for engine in self._engines:
@@ -98,7 +101,13 @@ class Chooser:
             if call.deterministic or local is None or not all(map(local.computes, dtypes)):
                 return Declined(f"the cast to {leaf.dtype} has to be made on the host")
             leaf = after_cast(leaf)
-        return engine.prepare(narrowed(call, [leaf]))
+        answer = engine.prepare(narrowed(call, [leaf]))
+        if not (isinstance(answer, Declined) or callable(answer)):
+            raise PluginError(
+                f"the {engine.name} engine's prepare gave {answer!r}, but must give a function "
+                "or Declined(reason)."
+            )
+        return answer
 
 
 def narrowed(call: Call, leaves: Sequence[Leaf]) -> Call:

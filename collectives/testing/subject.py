@@ -98,8 +98,9 @@ class Subject:
         except RouteError as declined:
             self.declines.append(str(declined))
             return None
-        self.calls += 1
-        return self._by_member(operation, results, options)
+        results = self._by_member(operation, results, options)
+        self.calls += any(result is not None for result in results)  # or no engine was needed
+        return results
 
     def compare(
         self,

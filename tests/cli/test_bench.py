@@ -48,6 +48,7 @@ def test_a_real_run_compares_the_routes_and_can_be_read_back(cli, tmp_path):
     rows = json.loads(stored.read_text())["rows"]
     assert ways(rows) == [("native", "lax", False), ("emulated", "host", False)]
     assert ran.out.splitlines()[2].split()[:5] == ["size", "count", "type", "op", "time"]
+    assert "two ways" not in ran.out
     assert cli("bench --read", stored, "--plot", picture) == ran
     assert "native: lax, float32" in picture.read_text()
 
@@ -71,6 +72,7 @@ def test_it_says_where_both_routes_are_one_engine(rows_of, untimed):
     rows, out = rows_of("--devices numpy,numpy numpy,torch --operations shift --sizes 1K")
     assert ways(rows) == [("native", "host", True), ("emulated", "host", False)]
     assert out.count("(the same on both routes)") == 1
+    assert "No call had two ways to run" in out
 
 
 def test_it_waits_for_every_result_and_compares_two_levels(rows_of, untimed):
@@ -150,6 +152,7 @@ def test_a_file_that_cannot_be_read_is_named(cli, tmp_path, old, new, said):
     [
         ("--sizes 0", "the size '0'"),
         ("--sizes 3X", "the size '3X'"),
+        ("--devices numpy --sizes 999999999G", "no results"),
         ("--dtypes float7", "float7"),
         ("--op median", "median"),
         ("--devices cuda:0", "ambiguous"),

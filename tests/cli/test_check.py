@@ -46,6 +46,18 @@ def test_an_engine_that_declines_everything_has_not_passed(cli):
     assert "Nothing was verified" in out
 
 
+def test_a_call_that_needs_no_engine_verifies_none(cli):
+    status, out, _ = cli("check numpy --engine lax -k alone/shift")
+    assert status == 1
+    assert "Nothing was verified" in out
+
+
+def test_the_librarys_own_engines_have_names_too(cli):
+    status, out, _ = cli("check device -k alone/all_reduce")
+    assert status == 0
+    assert "device on torch:cpu: 1 passed" in out
+
+
 def test_a_list_of_devices(cli):
     assert cli("check torch:cpu,jax:cpu:1,numpy -k members/shift")[:2] == (
         0,
@@ -67,6 +79,7 @@ def test_progress_shows_on_a_terminal_only(cli, monkeypatch):
     ("line", "said"),
     [
         ("tensorflow", "names no backend. The backends are"),
+        ("jax --engine warp", "no engine 'warp' is loaded"),
         ("numpy -k nonsense", "no check has 'nonsense'"),
         ("numpy --import not_there", "cannot import 'not_there'"),
     ],

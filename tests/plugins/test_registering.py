@@ -237,3 +237,9 @@ def test_outputs_of_a_backend_whose_to_host_copies_do_not_seem_to_overlap(plug):
     boxes = [Box(array.copy()) for array in PAIR]
     dispatch.all_reduce(boxes, out=boxes)
     assert [box.array.tolist() for box in boxes] == [[4, 6]] * 2
+
+
+def test_an_engine_that_neither_takes_a_call_nor_declines_is_named(plug):
+    plug(Offer(variant(Stacker, prepare=lambda self, call: None)))
+    with pytest.raises(PluginError, match="the stacker engine's prepare gave None"):
+        dispatch.all_gather(PAIR)
