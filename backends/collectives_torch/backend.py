@@ -92,9 +92,10 @@ class TorchBackend(Backend):
 
     def describe(self, tensor: torch.Tensor) -> TensorSpec:
         try:  # the common case of `_check_readable`, in a third of the time
+            shape = tensor.shape  # which a nested tensor refuses
             plain = (
                 type(tensor) in _PLAIN_TYPES
-                and not (_is_tracing() or modes._is_in_torch_dispatch_mode or tensor.is_nested)
+                and not (_is_tracing() or modes._is_in_torch_dispatch_mode)
                 and tensor.is_contiguous()
                 and tensor.data_ptr() + tensor.nbytes
                 <= (storage := tensor.untyped_storage()).data_ptr() + storage.nbytes()
@@ -103,10 +104,11 @@ class TorchBackend(Backend):
             plain = False
         if not plain:
             _check_readable(tensor)
+            shape = tensor.shape
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise GradientError("it has a forward-mode tangent, which would be lost. Use backward.")
         needs = tensor.requires_grad and torch.is_grad_enabled()
-        return _spec(tensor.shape, tensor.dtype, tensor.device, needs)
+        return _spec(shape, tensor.dtype, tensor.device, needs)
 
     def devices(self) -> list[Device]:
         found = [Device("torch", "cpu")]

@@ -76,16 +76,17 @@ class Outputs:
 
     def _stage_overlaps(self, written: list[Region | None], read: list[Region | None]) -> None:
         row, receivers = row_of(self._call), self._call.receivers
-        elementwise = row.combine == "fold" and not row.splits
-        senders = len(self._call.leaves[0].sources)
-        for i, j in overlapping(written + read, len(written)):
-            leaf, position = divmod(i, len(receivers))
+        senders, endangered = len(self._call.leaves[0].sources), list(read)
+        if row.combine == "fold" and not row.splits:  # each element is read before it is written
+            owns = range(receivers[0], len(read), senders if row.rooted else 1)
+            for region, own in zip(written, owns):
+                if region == read[own]:
+                    endangered[own] = None
+        for i, j in overlapping(written + endangered, len(written)):
             if j >= len(written):
-                source = j - len(written)
-                own = source == leaf * senders + receivers[position]
-                if not (elementwise and own and written[i] == read[source]):
-                    self.direct[i] = None
+                self.direct[i] = None
                 continue
+            leaf, position = divmod(i, len(receivers))
             other_leaf, other_position = divmod(j, len(receivers))
             leaves = self._call.leaves
             alike = leaves[leaf].targets[position] == leaves[other_leaf].targets[other_position]

@@ -42,12 +42,25 @@ class Destination:
             all(entry is not None for entry in [given, *self.entries[position::step]])
             for position, given in enumerate(self._given)
         ]
-        self._numbers = []
+        self._numbers: list[tuple[int, Any, Any]] = []
+        if not NUMBER_DTYPES.keys().isdisjoint(map(type, self.entries)):
+            self._set_numbers_aside()
+
+    def _set_numbers_aside(self) -> None:
+        step = len(self._receivers)
+        first_in: dict[int, int] = {}
         for index, entry in enumerate(self.entries):
-            if type(entry) in NUMBER_DTYPES:
-                if call.leaves[index // step].targets[index % step].device is PYTHON:
-                    self._numbers.append((index, *self._place_of_number(index)))
-                    self.entries[index] = None
+            target = self._call.leaves[index // step].targets[index % step]
+            if type(entry) in NUMBER_DTYPES and target.device is PYTHON:
+                container, key = self._place_of_number(index)
+                first = first_in.setdefault(id(container), index)
+                if first % step != index % step and container is not self._out:
+                    raise ArgumentError(
+                        f"{self.name_of(first)} and {self.name_of(index)} are in one "
+                        f"{type(container).__name__}. Give each member's results their own."
+                    )
+                self._numbers.append((index, container, key))
+                self.entries[index] = None
 
     def _name(self, position: int) -> str:
         return "out" if self._rooted else f"out[{self._receivers[position]}]"

@@ -18,7 +18,7 @@ Structure: TypeAlias = optree.PyTreeSpec
 
 MAX_DEPTH = 100
 NAMESPACE = "collectives"
-_SEQUENCES = (list, tuple, deque)
+_DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, tuple, deque)
 _registering = fork_safe_lock()
 
 
@@ -57,17 +57,18 @@ def _inspect(node: Any, ancestors: list[int], owner: str) -> None:
 
 def children_by_key(node: Any) -> Mapping[Any, Any]:
     """The children of a container that is no sequence."""
-    if type(node) in (dict, OrderedDict, defaultdict):
+    if type(node) in _DICTS:
         return node  # type: ignore[no-any-return]
     children, _, keys, _ = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
     return dict(zip(keys, children))
 
 
-@lru_cache(maxsize=1024)
 def _is_container(kind: Any) -> bool:
     """Also teaches optree the mappings and frameworks' containers, which it takes for leaves."""
-    if _known_to_optree(kind):
-        return kind is not type(None)
+    if kind in registry.catalog.describers or kind is type(None):
+        return False
+    if kind in _DICTS or kind in _SEQUENCES or _known_to_optree(kind):
+        return True
     offers = (backend.container(kind) for backend in registry.wake().backends.values())
     functions = next(filter(None, offers), None)
     if functions is None and issubclass(kind, Mapping):

@@ -61,7 +61,8 @@ class Call:
         """The members that get a result."""
         if row_of(self).rooted:
             return (self.root,)
-        return tuple(member for member in range(self.members) if self.senders_to(member))
+        members = range(self.members)
+        return tuple(members if self.wrap else filter(self.senders_to, members))
 
     def senders_to(self, member: int) -> range:
         """The sources that a receiver's result is made of, in order."""

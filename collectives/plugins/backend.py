@@ -66,7 +66,7 @@ class Backend(ABC):
         return None
 
     def container(self, kind: type) -> Container | None:
-        """Two functions, if the framework's trees take `kind` for a container. Asked once for each.
+        """Two functions, if the framework's trees take `kind` for a container; it then stays one.
 
         The first gives a node's `(children, metadata, keys)`, where like nodes have equal metadata.
         The second makes a node from `(metadata, children)`.

@@ -80,3 +80,14 @@ def test_one_that_contains_itself(kind):
     inner.append(kind(inner))
     with pytest.raises(ArgumentError, match="contains itself, so"):
         dispatch.all_reduce(inner)
+
+
+def test_a_class_may_be_registered_after_it_was_refused():
+    @dataclass
+    class Late:
+        value: float
+
+    with pytest.raises(UnsupportedError, match=r"no backend takes the type .*Late"):
+        dispatch.reduce([Late(1.0), Late(2.0)])
+    jax.tree_util.register_dataclass(Late)
+    assert dispatch.reduce([Late(1.0), Late(2.0)]) == Late(3.0)

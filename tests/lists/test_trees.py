@@ -312,6 +312,15 @@ def test_bool_leaves_pass_through_a_mean_if_all_agree():
     ]
 
 
+def test_members_cannot_share_the_dict_that_takes_their_numbers():
+    out = [{"n": 0}] * 2
+    with pytest.raises(
+        CollectiveError, match=r"out\[0\]\['n'\] and out\[1\]\['n'\] are in one dict"
+    ):
+        dispatch.shift([{"n": 1}, {"n": 2}], out=out)
+    assert out[0] == {"n": 0}
+
+
 def test_numbers_in_place_list_the_paths_once(monkeypatch):
     """Once for each number took quadratic time."""
     asked, paths_of = [], trees.paths_of
