@@ -27,8 +27,6 @@ _CODES = {
     ReduceOp.OR: _MAX,
     ReduceOp.AND: _MIN,
 }
-# Sums of halves overflow on the way, and the module has no 16-bit integers.
-_WIDENED = {torch.float16: torch.float32, torch.int16: torch.int32}
 # The communicator cache has no lock, and calls on one device must not interleave.
 _one_at_a_time = threading.Lock()
 _local = TorchLocal()
@@ -55,7 +53,7 @@ class NcclEngine(Engine):
             return Declined("the members are empty")
         if call.operation == "broadcast" and len(members) == 1:
             return Declined("one copy is not worth a communicator")
-        if leaf.op and (reason := _why_not_reduce(leaf)):
+        if leaf.op and (reason := why_not_reduce(leaf)):
             return Declined(reason)
         if leaf.op:
             return partial(_reduce, call)
@@ -65,9 +63,7 @@ class NcclEngine(Engine):
 def _reduce(call: Call, tensors: Sequence[Tensor], weights: Weights | None = None) -> list[Tensor]:
     leaf, dtype = call.leaf, torch_dtype(call.leaf.dtype)
     assert leaf.op is not None
-    code, dim, wide = _CODES[leaf.op], leaf.split_dim, _WIDENED.get(dtype, dtype)
-    if leaf.op is ReduceOp.MEAN and dtype is torch.bfloat16:
-        wide = torch.float32
+    code, dim, wide = _CODES[leaf.op], leaf.split_dim, widened(dtype, leaf.op)
     terms = [tensor.detach().to(wide) for tensor in tensors]
     if weights:
         terms = [x * w if w else torch.zeros_like(x) for x, w in zip(terms, weights.factors)]
@@ -116,7 +112,14 @@ def _broadcast(leaf: Leaf, tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(results.values())
 
 
-def _why_not_reduce(leaf: Leaf) -> str | None:
+def widened(dtype: torch.dtype, op: ReduceOp) -> torch.dtype:
+    """What NCCL reduces in: sums of halves overflow on the way, and it has no 16-bit integers."""
+    if dtype is torch.float16 or (dtype is torch.bfloat16 and op is ReduceOp.MEAN):
+        return torch.float32
+    return torch.int32 if dtype is torch.int16 else dtype
+
+
+def why_not_reduce(leaf: Leaf) -> str | None:
     dtype = torch_dtype(leaf.dtype)
     if not _local.computes(leaf.dtype):
         return f"NCCL cannot reduce {leaf.dtype}"

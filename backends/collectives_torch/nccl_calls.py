@@ -31,7 +31,7 @@ _local = TorchLocal()
 def why_not(leaf: Leaf) -> str | None:
     if leaf.op and leaf.op not in _OPS:
         return f"NCCL has no {leaf.op.value}"
-    return leaf.op and nccl._why_not_reduce(leaf)
+    return leaf.op and nccl.why_not_reduce(leaf)
 
 
 def run_leaf(
@@ -58,9 +58,7 @@ def run_leaf(
 def _reduce(group: Any, call: Call, leaf: Leaf, x: Tensor, out: Tensor | None) -> Tensor | None:
     assert leaf.op
     rank, op, dim = group.rank(), _OPS[leaf.op], leaf.split_dim
-    wide = nccl._WIDENED.get(x.dtype, x.dtype)
-    if leaf.op is ReduceOp.MEAN and wide is torch.bfloat16:
-        wide = torch.float32
+    wide = nccl.widened(x.dtype, leaf.op)
     if dim is not None and leaf.even:
         terms = dense(x.to(wide).movedim(dim, 0))
         total = terms.new_empty((leaf.sizes[0][0], *terms.shape[1:]))
