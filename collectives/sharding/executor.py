@@ -14,8 +14,7 @@ from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
 from collectives.sharding.checks import Checked, Outs
 from collectives.sharding.moves import Move
-from collectives.sharding.planner import LOCAL, peak_elements
-from collectives.sharding.routes import Router
+from collectives.sharding.planner import LOCAL, Transition, peak_elements
 from collectives.sharding.stages import (
     CollectiveStage,
     RoutedStage,
@@ -50,19 +49,15 @@ class Executor:
 
     @cached_property
     def _batches(self) -> list[_Batch]:
-        batches, router = [], Router()
+        batches, turns = [], dict[Transition, int]()
         for leaves in _batched(self.moves):
             batches.append(_Batch(leaves, []))
-            for tasks in _tasks(self.moves, leaves):
+            for tasks in _tasks(self.moves, leaves, turns):
                 step = tasks[0].step
                 team = self._team and Team(self._team.world, (step.before.grid, step.after.grid))
-                if is_named(step):
-                    stage: Stage = CollectiveStage(tasks, team)
-                else:
-                    stage = RoutedStage(tasks, team, router)
-                # A rank routes even what it has no part in, so that all count the same loads.
                 if team is None or team.takes_part:
-                    batches[-1].stages.append(stage)
+                    stage = CollectiveStage if is_named(step) else RoutedStage
+                    batches[-1].stages.append(stage(tasks, team))
         return batches
 
     @cached_property
@@ -181,7 +176,9 @@ def _batched(moves: Sequence[Move]) -> Iterator[list[int]]:
         yield batch
 
 
-def _tasks(moves: Sequence[Move], batch: list[int]) -> Iterator[list[Task]]:
+def _tasks(
+    moves: Sequence[Move], batch: list[int], turns: dict[Transition, int]
+) -> Iterator[list[Task]]:
     """The steps that share a stage: all first steps that are alike, then all second ones."""
     for depth in range(max(len(moves[leaf].steps) for leaf in batch)):
         alike: dict[Hashable, list[Task]] = defaultdict(list)
@@ -189,7 +186,9 @@ def _tasks(moves: Sequence[Move], batch: list[int]) -> Iterator[list[Task]]:
             source, _, steps, _ = moves[leaf]
             if depth < len(steps):
                 step = steps[depth]
-                task = Task(leaf, step, source.dtype, depth == len(steps) - 1)
+                # Equal steps, as in a model's layers, go round the replicas, whatever lies between.
+                turns[step] = turns.get(step, len(turns)) + 1
+                task = Task(leaf, step, source.dtype, depth == len(steps) - 1, turns[step])
                 alike[signature(step), step.before.grid, step.after.grid].append(task)
         yield from alike.values()
 

@@ -1,7 +1,7 @@
 """The geometry that plans are made of: which box of a tensor each position of a mesh holds."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,6 +34,9 @@ class Grid:
     def ranks(self) -> tuple[int, ...]:
         """Of each position. One process counts as rank 0."""
         return tuple(owner if isinstance(owner, int) else 0 for owner in self.owners)
+
+    def held_by(self, rank: int) -> list[int]:
+        return [position for position, its in enumerate(self.ranks) if its == rank]
 
     @cached_property
     def places(self) -> dict[Hashable, int]:
@@ -141,6 +144,20 @@ class Layout:
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(map(extents, self.boxes))
+
+    @cached_property
+    def terms(self) -> list[int]:
+        """Which term of the pending reduction each position holds."""
+        terms: list[int] = self.grid.indices(self.partial).tolist()
+        return terms
+
+    @cached_property
+    def replicas(self) -> dict[tuple[Box, int], list[int]]:
+        """The positions that hold each box of each term."""
+        replicas = defaultdict(list)
+        for position, held in enumerate(zip(self.boxes, self.terms)):
+            replicas[held].append(position)
+        return dict(replicas)
 
     def lacking(self, held: "Layout") -> Array:
         """The number of its elements that each position does not already have under `held`."""

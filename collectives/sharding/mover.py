@@ -15,12 +15,10 @@ from collectives.sharding.team import Team
 
 
 class Mover:
-    """Shards are listed route by route. `team` joins all the routes' ranks, or is None."""
+    """Shards are listed route by route. `team` is None if no piece leaves any rank."""
 
-    def __init__(self, routes: Sequence[Route], team: Team | None) -> None:
-        self._routes, self._team = routes, team
-        self._here = team.here if team else 0
-        self._trading = team if any(route.crosses_ranks() for route in routes) else None
+    def __init__(self, routes: Sequence[Route], here: int, team: Team | None) -> None:
+        self._routes, self._here, self._team = routes, here, team
         self._sources = _spans([route.source_ranks.count(self._here) for route in routes])
         self._targets = _spans([route.target_ranks.count(self._here) for route in routes])
         self._itineraries: BoundedCache[Itinerary] = BoundedCache(entries=8)
@@ -44,7 +42,7 @@ class Mover:
     ) -> list[Tensor]:
         specs = itinerary.sources
         if not any(spec.needs_gradient for spec in specs):
-            return itinerary.run(tensors, out, self._trading)
+            return itinerary.run(tensors, out, self._team)
         recorded = tuple(
             k for k, span in enumerate(self._sources) if any(specs[i].needs_gradient for i in span)
         )
@@ -54,17 +52,17 @@ class Mover:
         backend = registry.catalog.backends[specs[inputs[0]].device.backend]
         if backend.autograd is None:
             raise GradientError(f"the gradients of {backend.name} cannot flow here. Detach.")
-        number = self._trading.number_exchange() if self._trading else 0
+        number = self._team.number_exchange() if self._team else 0
         results: list[Tensor] = []
 
         def forward() -> list[Tensor]:
-            results.extend(itinerary.run(tensors, None, self._trading))
+            results.extend(itinerary.run(tensors, None, self._team))
             return [results[i] for i in outputs]
 
         def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
-            if self._trading:
+            if self._team:
                 again = any(registry.describe(each).needs_gradient for each in gradients)
-                self._trading.agree(f"the backward pass of exchange {number}", (0,) * again)
+                self._team.agree(f"the backward pass of exchange {number}", (0,) * again)
             homes = tuple(specs[i].device for i in inputs)
             sums = adjoint.run(adjoint.itinerary(gradients, homes), gradients)
             return [*map(self._share, inputs, sums, (specs[i] for i in inputs))]
@@ -82,7 +80,7 @@ class Mover:
                     f"a Partial {op} has no gradient where a rank holds several of its terms, but "
                     "not all. Detach it, or give each rank one position."
                 )
-            adjoint = Mover([route.reversed() for route in routes], self._team)
+            adjoint = Mover([route.reversed() for route in routes], self._here, self._team)
             self._adjoints.put(recorded, adjoint)
         return adjoint
 

@@ -1,7 +1,11 @@
-"""Lowers a step to an exchange of pieces between positions. Every rank derives the same one."""
+"""Lowers a step to an exchange of pieces between positions.
+
+A rank derives only the pieces that it sends or receives, since all of them together grow with the
+square of the mesh. Both ends of a piece find the same one, in the same order.
+"""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
@@ -12,7 +16,7 @@ from collectives.core.dtypes import Array, DType, Kind, kind_of
 from collectives.core.errors import UnsupportedError
 from collectives.core.exchange import Box, Exchange, Piece, Transfer
 from collectives.core.reductions import ReduceOp, fold_for
-from collectives.sharding.layout import Grid, Layout, volume
+from collectives.sharding.layout import Layout
 from collectives.sharding.planner import REDUCTIONS, Transition
 
 Deliveries = Iterator[tuple[tuple[Piece, ...], Piece]]  # the sources of each piece of a target
@@ -22,19 +26,12 @@ _IDEMPOTENT = frozenset(ReduceOp) - {ReduceOp.SUM, ReduceOp.PROD, ReduceOp.XOR}
 
 
 class Route(NamedTuple):
-    """An exchange whose arrays are a mesh's positions. `fill` goes where no piece does."""
+    """A rank's part of an exchange whose arrays are positions. `fill` goes where no piece does."""
 
     exchange: Exchange
     source_ranks: tuple[int, ...]
     target_ranks: tuple[int, ...]
     fill: Array | None = None
-
-    def crosses_ranks(self) -> bool:
-        return any(
-            self.source_ranks[source.array] != self.target_ranks[target.array]
-            for transfer in self.exchange.transfers
-            for source, target in product(*transfer)
-        )
 
     def reversed(self) -> "Route":
         """The adjoint: each piece goes back, and pieces that were copies of one are summed."""
@@ -45,80 +42,98 @@ class Route(NamedTuple):
         return Route(exchange, self.target_ranks, self.source_ranks, np.zeros((), dtype))
 
 
-class Router:
-    """Routes the steps of one plan, and spreads their sending over the replicas."""
+def route(step: Transition, dtype: DType, here: int, turn: int) -> Route:
+    """The part of rank `here`. Each `turn` starts with another of the replicas that could send."""
+    before, after, op, fill = step.before, step.after, None, None
+    if step.operation == "to_partial":
+        deliveries, fill = _padded(before, after, here), _identity(after.op, dtype)
+    elif step.operation in REDUCTIONS and before.op:
+        deliveries, op = _folded(step, here), fold_for(before.op, dtype)
+    else:
+        deliveries = _copied(before, after, here, turn)
+    receiving = defaultdict(list)
+    for sources, target in sorted(deliveries):
+        if all(start < stop for start, stop in target.box):
+            receiving[sources].append(target)
+    transfers = tuple(Transfer(sources, tuple(to)) for sources, to in receiving.items())
+    exchange = Exchange(dtype, op, before.shapes, after.shapes, transfers)
+    return Route(exchange, before.grid.ranks, after.grid.ranks, fill)
 
-    def __init__(self) -> None:
-        self._sent_by_rank: Counter[int] = Counter()
-        self._sent_by_position: Counter[int] = Counter()
 
-    def route(self, step: Transition, dtype: DType) -> Route:
-        before, after, op, fill = step.before, step.after, None, None
-        if step.operation == "to_partial":
-            deliveries, fill = _padded(before, after), identity(after.op, dtype)
-        elif step.operation in REDUCTIONS and before.op:
-            deliveries, op = _folded(step), fold_for(before.op, dtype)
-        else:
-            deliveries = self._copied(before, after, dtype.itemsize)
-        receiving = defaultdict(list)
-        for sources, target in deliveries:
-            if all(start < stop for start, stop in target.box):
-                receiving[sources].append(target)
-        transfers = tuple(Transfer(sources, tuple(to)) for sources, to in receiving.items())
-        exchange = Exchange(dtype, op, before.shapes, after.shapes, transfers)
-        return Route(exchange, before.grid.ranks, after.grid.ranks, fill)
+def _copied(before: Layout, after: Layout, here: int, turn: int) -> Deliveries:
+    """Each target gets its part of every cell that it overlaps. A cell is a source's box."""
+    needs = {
+        (cell, position)
+        for position in after.grid.held_by(here)
+        for cell in _cells(before, after.boxes[position])
+    }
+    needs.update(
+        (before.boxes[holder], position)
+        for holder in before.grid.held_by(here)
+        for wanted in _cells(after, before.boxes[holder])
+        for position in after.replicas[wanted, before.terms[holder]]
+    )
+    twins = after.grid.twins(before.grid)
+    for cell, position in needs:
+        replicas, sender = before.replicas[cell, after.terms[position]], twins[position]
+        if sender not in replicas:
+            rank = after.grid.ranks[position]
+            near = [each for each in replicas if before.grid.ranks[each] == rank]
+            senders = near or replicas
+            place = _place_in_queue(after, cell, position, not near) if len(senders) > 1 else 0
+            sender = senders[(turn + place) % len(senders)]
+        if here in (before.grid.ranks[sender], after.grid.ranks[position]):
+            wanted = after.boxes[position]
+            box = _intersection(cell, wanted)
+            yield (Piece(sender, _within(box, cell)),), Piece(position, _within(box, wanted))
 
-    def _copied(self, before: Layout, after: Layout, itemsize: int) -> Deliveries:
-        # Positions that hold different terms of a Partial are no replicas of each other.
-        terms = before.grid.indices(before.partial).tolist()
-        holders = defaultdict(list)
-        for position, box in enumerate(before.boxes):
-            holders[box, terms[position]].append(position)
-        for position, twin in enumerate(after.grid.twins(before.grid)):
-            wanted, rank = after.boxes[position], after.grid.ranks[position]
-            for cell in _cells(before, wanted):
-                replicas = holders[cell, terms[twin] if before.partial else 0]
-                box, holder = _intersection(cell, wanted), twin
-                if twin not in replicas:
-                    holder = self._sender(before.grid, replicas, rank, volume(box) * itemsize)
-                yield (Piece(holder, _within(box, cell)),), Piece(position, _within(box, wanted))
 
-    def _sender(self, grid: Grid, replicas: list[int], receiver: int, nbytes: int) -> int:
-        """A replica on the receiving rank if there is one, and of those, the least busy."""
-        ranks, by_rank, by_position = grid.ranks, self._sent_by_rank, self._sent_by_position
-        sender = min(
-            replicas, key=lambda i: (ranks[i] != receiver, by_rank[ranks[i]], by_position[i])
-        )
-        by_position[sender] += nbytes
-        by_rank[ranks[sender]] += nbytes * (ranks[sender] != receiver)
-        return sender
+def _place_in_queue(layout: Layout, cell: Box, position: int, by_rank: bool) -> int:
+    """A number among the positions that overlap `cell`.
+
+    With `by_rank`, a rank's replicas share a number, so that one message serves them all.
+    """
+    box, place = layout.boxes[position], 0
+    for interval, own, cut in zip(cell, box, layout.cuts):
+        blocks = _blocks(cut.bounds, *interval)
+        place = place * len(blocks) + blocks.index(_blocks(cut.bounds, *own)[0])
+    queue = layout.replicas[box, layout.terms[position]]
+    if by_rank:
+        ranks = layout.grid.ranks
+        queue, position = list(dict.fromkeys(ranks[each] for each in queue)), ranks[position]
+    return place * len(queue) + queue.index(position)
+
+
+def _blocks(bounds: tuple[int, ...], start: int, stop: int) -> range:
+    return range(bisect_right(bounds, start) - 1, bisect_left(bounds, stop))
 
 
 def _cells(layout: Layout, box: Box) -> Iterator[Box]:
     """The boxes of `layout` that have elements in common with `box`."""
     spans = []
     for (start, stop), (_, bounds) in zip(box, layout.cuts):
-        blocks = range(bisect_right(bounds, start) - 1, bisect_left(bounds, stop))
-        intervals = ((bounds[k], bounds[k + 1]) for k in blocks if start < stop)
-        spans.append([interval for interval in intervals if interval[0] < interval[1]])
+        intervals = ((bounds[k], bounds[k + 1]) for k in _blocks(bounds, start, stop))
+        spans.append([(low, high) for low, high in intervals if max(low, start) < min(high, stop)])
     return product(*spans)
 
 
-def _folded(step: Transition) -> Deliveries:
-    held = step.before.boxes
+def _folded(step: Transition, here: int) -> Deliveries:
+    held, ours = step.before.boxes, set(step.before.grid.held_by(here))
     for line in step.before.grid.lines(step.axes).tolist():
-        for position in line:
+        for position in () if ours.isdisjoint(line) else line:
             box = step.after.boxes[position]
             terms = tuple(Piece(each, _within(box, held[each])) for each in line)
             yield terms, Piece(position, _within(box, box))
 
 
-def _padded(before: Layout, after: Layout) -> Deliveries:
+def _padded(before: Layout, after: Layout, here: int) -> Deliveries:
     copies = () if after.op in _IDEMPOTENT else tuple(filter(before.replicates, after.partial))
-    for position in before.grid.lines(copies)[:, 0].tolist():
-        box = before.boxes[position]
-        whole = Piece(position, _within(box, box))
-        yield (whole,), Piece(position, _within(box, after.boxes[position]))
+    firsts = before.grid.indices(copies) == 0
+    for position in before.grid.held_by(here):
+        if firsts[position]:
+            box = before.boxes[position]
+            whole = Piece(position, _within(box, box))
+            yield (whole,), Piece(position, _within(box, after.boxes[position]))
 
 
 def _intersection(a: Box, b: Box) -> Box:
@@ -129,7 +144,7 @@ def _within(box: Box, outer: Box) -> Box:
     return tuple((start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, outer))
 
 
-def identity(op: ReduceOp | None, dtype: DType) -> Array | None:
+def _identity(op: ReduceOp | None, dtype: DType) -> Array | None:
     """The value that leaves every other as it is under `op`, bit for bit. A mean has none."""
     if op is None or op is ReduceOp.MEAN:
         return None

@@ -14,19 +14,20 @@ from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
 from collectives.sharding.mover import Mover
 from collectives.sharding.planner import LOCAL, REDUCTIONS, Transition
-from collectives.sharding.routes import Router
+from collectives.sharding.routes import route
 from collectives.sharding.team import Team
 
 Shards: TypeAlias = Sequence[Tensor]  # of one tensor, for the positions held here
 
 
 class Task(NamedTuple):
-    """One step of one leaf."""
+    """One step of one leaf. `turn` is as in `route`."""
 
     leaf: int
     step: Transition
     dtype: DType
     last: bool
+    turn: int
 
 
 class Work(NamedTuple):
@@ -58,8 +59,8 @@ def is_named(step: Transition) -> bool:
 class Stage(ABC):
     def __init__(self, tasks: Sequence[Task], team: Team | None) -> None:
         self._tasks, self._step, self._team = tasks, tasks[0].step, team
-        ranks, here = self._step.after.grid.ranks, team.here if team else 0
-        self._positions = [position for position, rank in enumerate(ranks) if rank == here]
+        self._here = team.here if team else 0
+        self._positions = self._step.after.grid.held_by(self._here)
 
     def run(self, work: Work) -> None:
         """A trace gets one record for a step that communicates, with the bytes received here."""
@@ -75,12 +76,12 @@ class Stage(ABC):
             int(task.step.received[self._positions].sum()) * task.dtype.itemsize
             for task in self._tasks
         )
-        route = "emulated" if any(call.route == "emulated" for call in inner) else "native"
+        way = "emulated" if any(call.route == "emulated" for call in inner) else "native"
         engine = "+".join(dict.fromkeys(call.engine for call in inner))
         reason = "; ".join(dict.fromkeys(call.reason for call in inner))
         sizes, seconds = (received, sum(call.host_bytes for call in inner)), perf_counter() - start
         return record(
-            CallRecord(self._step.operation, route, engine, reason, *sizes, seconds, received)
+            CallRecord(self._step.operation, way, engine, reason, *sizes, seconds, received)
         )
 
     @abstractmethod
@@ -142,7 +143,7 @@ class CollectiveStage(Stage):
         if work.outs is None:
             return None
         by_leaf = []
-        for leaf, _, _, last in self._tasks:
+        for leaf, _, _, last, _ in self._tasks:
             shards = work.values[leaf]
             outs: list[Tensor | None] = [None] * len(shards)
             for k, device in enumerate(work.devices[leaf] if last else ()):
@@ -153,15 +154,17 @@ class CollectiveStage(Stage):
 
 
 class RoutedStage(Stage):
-    def __init__(self, tasks: Sequence[Task], team: Team | None, router: Router) -> None:
+    def __init__(self, tasks: Sequence[Task], team: Team | None) -> None:
         super().__init__(tasks, team)
-        self._mover = Mover([router.route(task.step, task.dtype) for task in tasks], team)
+        routes = [route(task.step, task.dtype, self._here, task.turn) for task in tasks]
+        trades = team and team.has_peers and any(task.step.received.any() for task in tasks)
+        self._mover = Mover(routes, self._here, team if trades else None)
 
     def _run(self, work: Work) -> None:
         tensors: list[Tensor] = []
         devices: list[Device] = []
         outs: list[Tensor | None] = []
-        for leaf, step, _, last in self._tasks:
+        for leaf, step, _, last, _ in self._tasks:
             tensors += work.values[leaf]
             if last or step.before.grid != step.after.grid:
                 devices += work.devices[leaf]
@@ -173,6 +176,6 @@ class RoutedStage(Stage):
         for task in self._tasks:
             work.values[task.leaf] = list(islice(results, len(self._positions)))
         if active_traces.get() and self._step.operation not in LOCAL:
-            route = "emulated" if itinerary.mixed else "native"
+            way = "emulated" if itinerary.mixed else "native"
             reason = "pieces go straight from holders to targets"
-            record(CallRecord("", route, itinerary.engine, reason, 0, itinerary.host_bytes, 0))
+            record(CallRecord("", way, itinerary.engine, reason, 0, itinerary.host_bytes, 0))

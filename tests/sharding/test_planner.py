@@ -1,16 +1,16 @@
 """The plans themselves, which need no data."""
 
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collectives import Mesh, ShardSpec, plan_redistribute
+from collectives import Mesh, Shard, ShardSpec, plan_redistribute
+from collectives.sharding import stages
 from collectives.sharding.moves import plan_move
-from collectives.sharding.routes import Router
+from collectives.sharding.routes import route
 from tests.sharding import strategies
 from tests.sharding.reference import lacking
 
@@ -83,22 +83,18 @@ def test_between_meshes_targets_receive_just_what_they_lack(data, shape, first, 
     assert plan_redistribute(*specs).bytes_moved == lacking(shape, *sides, twins)
 
 
-@pytest.mark.parametrize(("tensors", "targets"), [(1, 8), (8, 1)])
-def test_sending_is_spread_over_the_replicas(tensors, targets):
-    source = ShardSpec([64], "int8", Mesh(4, ranks=range(4)), "R")
-    target = ShardSpec([64], "int8", Mesh(targets, ranks=range(4, 4 + targets)), "S[0]")
-    router, sent = Router(), Counter()
-    for (step,) in [plan_move(source, target).steps] * tensors:
-        for transfer in router.route(step, np.dtype("int8")).exchange.transfers:
-            ((sender, ((start, stop),)),) = transfer.sources
-            sent[sender] += stop - start
-    assert sent == dict.fromkeys(range(4), 16 * tensors)
-
-
 def test_a_large_mesh_is_planned_without_listing_its_pieces(monkeypatch):
-    monkeypatch.delattr(Router, "route")
+    monkeypatch.delattr(stages, "route")
     move = plan((16, 16, 16), "S[0], S[0], S[0]", "S[2], S[1], S[1]", (4096, 4096, 4096))
     assert move.bytes_moved == 4096**3 - 4096**2
+
+
+def test_a_rank_derives_only_its_own_pieces():
+    meshes = Mesh(4096, ranks=range(4096)), Mesh(4096, ranks=range(4096, 8192))
+    ends = (ShardSpec((4096, 4096), "int8", mesh, Shard(dim)) for dim, mesh in enumerate(meshes))
+    (step,) = plan_move(*ends).steps
+    for rank in (5, 5000):
+        assert len(route(step, np.dtype("int8"), rank, 0).exchange.transfers) == 4096
 
 
 def test_plans_are_cached():

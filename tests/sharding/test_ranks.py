@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import collectives
 from collectives import Mesh, ShardSpec, distribute, from_shards, plan_redistribute
 from collectives.groups.threads import ThreadLink
+from collectives.sharding.team import Team
 from tests.sharding import strategies
 from tests.sharding.reference import (
     all_placements,
@@ -115,6 +117,35 @@ def test_the_transport_carries_the_planned_bytes(source, target, monkeypatch):
 
     monkeypatch.setattr(ThreadLink, "exchange", counted)
     assert on_ranks(run, 4)[0] == sum(carried)
+
+
+@pytest.mark.parametrize(
+    ("rows", "source", "target", "receivers", "each_sends"),
+    [
+        ([8], "R, R", "S[0], S[1]", [4, 4, 5, 5], 16),
+        ([8], "R, S[1]", "S[0], S[1]", [4, 4, 5, 5], 16),
+        ([8], "S[0], R", "S[0], R", [4, 5, 6, 7], 32),
+        ([8], "S[0], R", "R, R", [4, 4, 5, 5], 32),  # a rank's replicas are served once
+        ([8, 1] * 4, "R, R", "R, R", [4] * 4, 72),  # weights and biases, layer after layer
+    ],
+)
+def test_sending_is_spread_over_the_replicas(
+    rows, source, target, receivers, each_sends, monkeypatch
+):
+    sent, trade = Counter(), Team.trade
+
+    def counted(team, sends, receives):
+        sent[team.here] += sum(array.nbytes for arrays in sends.values() for array in arrays)
+        return trade(team, sends, receives)
+
+    def run(world):
+        first, second = (Mesh((2, 2), group=world, ranks=ranks) for ranks in (range(4), receivers))
+        x = [distribute(counting((length, 8), "int8"), first, source) for length in rows]
+        plan_redistribute(x, [ShardSpec(each.shape, "int8", second, target) for each in x])(x)
+
+    monkeypatch.setattr(Team, "trade", counted)
+    on_ranks(run, max(receivers) + 1)
+    assert +sent == dict.fromkeys(range(4), each_sends)
 
 
 @pytest.mark.parametrize("placements", ["S[0]", "S[1]", "R", "P"])
