@@ -26,6 +26,8 @@ _OPS = {
 def why_not(call: Call) -> str | None:
     if call.operation not in ("all_reduce", "broadcast") or call.members < 3:
         return "MPI's own collective would be no faster"
+    if call.operation == "all_reduce" and call.members.bit_count() > 1:
+        return "off a power of two, MPI gives some ranks up to three times the payload to send"
     for leaf in call.leaves:
         if any(device.backend != "numpy" for device in leaf.devices):
             return "MPI's own collectives take NumPy arrays"
@@ -46,13 +48,14 @@ def run(
 ) -> list[Any]:
     results = []
     for leaf, x, out in zip(call.leaves, arrays or [None] * len(outs), outs):
-        # MPI would take Fortran order too, and add it to a peer's rows.
-        dense = type(out) is np.ndarray and out.flags.carray and out.dtype.isnative
-        result = out if dense else empty(leaf.sources[0].shape, leaf.dtype, "numpy")
-        if x is not None and x is not result:
+        result = out if _is_dense(out) else empty(leaf.sources[0].shape, leaf.dtype, "numpy")
+        own = MPI.IN_PLACE
+        if leaf.op and x is not result and _is_dense(x):
+            own = x
+        elif x is not None and x is not result:
             result[...] = x
         if leaf.op:
-            wait(comm.Iallreduce(MPI.IN_PLACE, result, _OPS[leaf.op][0]), timeout)
+            wait(comm.Iallreduce(own, result, _OPS[leaf.op][0]), timeout)
         else:
             wait(comm.Ibcast(result.reshape(-1).view(np.uint8), call.root), timeout)
         if leaf.op is ReduceOp.MEAN:
@@ -60,3 +63,8 @@ def run(
                 result /= call.members
         results.append(result)
     return results
+
+
+def _is_dense(array: Any) -> bool:
+    """MPI would take Fortran order too, and add it to a peer's rows."""
+    return type(array) is np.ndarray and array.flags.carray and array.dtype.isnative

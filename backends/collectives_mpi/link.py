@@ -15,7 +15,7 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 from numpy.typing import NDArray
 
-from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
+from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError, UnsupportedError
 from collectives_mpi import calls
 
 # MPI's tags. 0 and 1 are the library's channels.
@@ -91,6 +91,8 @@ class MpiLink(Link):
     def _usable(self) -> MPI.Intracomm:
         if not self._open:
             raise self.departed([self.rank])
+        if MPI.Is_finalized():  # any other call would abort the process
+            raise UnsupportedError("MPI has been finalized. Do that after the group's last call.")
         return self._comm
 
     def _wait(

@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import json
 import math
+import os
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.distributed import PrefixStore, ProcessGroupGloo, Store, Work
+from torch.distributed import PrefixStore, ProcessGroupGloo, Store, Work  # type: ignore[attr-defined]
 
 from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
 from collectives_torch import gloo_calls
@@ -233,7 +235,8 @@ def _connected(rank: int, size: int, gather: Gather, device: Callable[[], Any]) 
     options._timeout, options._threads = _CONNECT_TIMEOUT, 1
     store = GatheringStore(gather)
     try:
-        options._devices = [device()]
+        with _starting_threads_that_never_preempt():
+            options._devices = [device()]
         return ProcessGroupGloo(store, rank, size, options)
     except PeerError:
         raise
@@ -247,10 +250,25 @@ def _connected(rank: int, size: int, gather: Gather, device: Callable[[], Any]) 
         store.release()
 
 
+@contextlib.contextmanager
+def _starting_threads_that_never_preempt() -> Iterator[None]:
+    """For gloo's socket thread, which spins while a connection is locked by a thread that sends.
+
+    If it takes that thread's core, it spins for a whole time slice: up to 6× a small call's time.
+    """
+    with contextlib.ExitStack() as restore:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                    restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _tensor(array: NDArray[np.uint8]) -> torch.Tensor:
     if not array.flags.writeable:  # torch would warn, although a send only reads
-        memory = (ctypes.c_uint8 * array.size).from_address(array.ctypes.data)
-        memory.owner = array  # type: ignore[attr-defined]
+        memory: Any = (ctypes.c_uint8 * array.size).from_address(array.ctypes.data)
+        memory.owner = array
         array = np.frombuffer(memory, np.uint8)
     return torch.from_numpy(array)
 

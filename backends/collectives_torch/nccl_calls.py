@@ -16,7 +16,7 @@ from collectives_torch import nccl
 from collectives_torch.local import TorchLocal, dense, reinterpreted
 from collectives_torch.names import torch_dtype
 
-_OPS = {
+_OPS: dict[ReduceOp, Any] = {
     ReduceOp.SUM: dist.ReduceOp.SUM,
     ReduceOp.MEAN: dist.ReduceOp.SUM,
     ReduceOp.PROD: dist.ReduceOp.PRODUCT,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from collectives import Call, Declined, Device, LinkRunner, PeerError
 from collectives_torch.gloo import GlooLink
@@ -54,7 +55,7 @@ class NcclLink(GlooLink):
         timeout: float | None,
     ) -> list[Tensor]:
         device = torch_device(devices[self.rank])
-        inputs = tensors or [None] * len(call.leaves)
+        inputs: Sequence[Tensor | None] = tensors or [None] * len(call.leaves)
         try:
             with torch.cuda.device(device), torch.no_grad():
                 group = self._communicator(devices, timeout)
@@ -73,7 +74,7 @@ class NcclLink(GlooLink):
             options = kind.Options()
             options._timeout = timedelta(seconds=timeout) if timeout else FOREVER
             assert self.store
-            store = dist.PrefixStore(f"nccl/{len(self._communicators)}", self.store)
+            store = PrefixStore(f"nccl/{len(self._communicators)}", self.store)
             self._communicators[devices] = kind(store, self.rank, self.size, options)
         return self._communicators[devices]
 

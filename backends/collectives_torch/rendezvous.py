@@ -15,7 +15,7 @@ from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, Self, TypeAlias, TypeVar
 
-from torch.distributed import DistError, PrefixStore, Store, TCPStore
+from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from collectives import ArgumentError, Link, MismatchError, PeerError
 

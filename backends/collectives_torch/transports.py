@@ -61,7 +61,7 @@ class Gloo(Transport):
             link.local_rank = local_rank
         return link
 
-    def wrap(self, handle: Any, timeout: float | None) -> Link | None:
+    def wrap(self, handle: object, timeout: float | None) -> Link | None:
         dist = sys.modules.get("torch.distributed")
         if not isinstance(handle, getattr(dist, "ProcessGroup", ())) or not self._suits(handle):
             return None
@@ -69,12 +69,13 @@ class Gloo(Transport):
 
         from collectives_torch.rendezvous import RollCall
 
-        roll = RollCall(handle.get_group_store, handle.rank(), handle.size(), timeout)
+        group: Any = handle
+        roll = RollCall(group.get_group_store, group.rank(), group.size(), timeout)
         device = _named_device() or partial(ProcessGroupGloo.create_default_device, lazy_init=False)
         return self._meet(roll, device)
 
     def _meet_in_file(self, meeting: Meeting) -> Link:
-        from torch.distributed import FileStore
+        from torch.distributed import FileStore  # type: ignore[attr-defined]
 
         from collectives_torch.rendezvous import RollCall
 

@@ -208,8 +208,12 @@ def launched(size, commands):
         assert [launcher.wait(PATIENCE) for launcher in launchers] == [0] * len(launchers)
 
 
-def under_mpiexec(size):
-    return launched(size, lambda *script: [mpiexec(size, *script)])
+def under_mpiexec(size, over_tcp=False):
+    """Over TCP, MPICH treats each rank as a machine of its own."""
+    tcp = ["env", "MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp"]
+    if over_tcp:
+        isolated([])  # or skip
+    return launched(size, lambda *script: [tcp * over_tcp + mpiexec(size, *script)])
 
 
 def under_torchrun(size):

@@ -136,6 +136,11 @@ def test_an_address_can_be_used_again_at_once(processes, request, tmp_path, at):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling policies")
+def test_the_callers_thread_keeps_its_scheduling_policy(on_gloo):
+    assert on_gloo(2).run(lambda rank: os.sched_getscheduler(0)) == [os.sched_getscheduler(0)] * 2
+
+
 def test_two_jobs_that_each_have_a_world_are_joined(processes, address, tmp_path):
     def work(rank):
         import torch

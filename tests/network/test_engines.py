@@ -3,6 +3,7 @@
 import socket
 import struct
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ import collectives
 from collectives import GradientError, MismatchError, to_device
 from collectives.testing import oracle
 from tests.groups.ranks import assert_same, members
-from tests.network.processes import state, tcp_sockets
+from tests.network.processes import state, tcp_sockets, under_mpiexec
 
-BYTES = (1 << 20) + 24  # enough for an engine's own collective, and divisible by no world's size
+BYTES = (1 << 20) + 24  # enough for an engine's own collective
 
 
 def whole_numbers(world, dtype, shape=None):
@@ -55,23 +56,23 @@ def test_folds_run_on_the_engine_only_where_it_is_right(joined):
                 for part in slice(999), slice(-999, None):
                     assert_same(result[part], oracle.fold([x[part] for x in xs], op))
 
-    joined(3).run(check)
+    joined(4).run(check)
 
 
 def test_nan_wins_and_deterministic_keeps_the_order_at_any_size(joined):
     def check(rank):
         world, count = state.world, BYTES // 4
-        x = np.where(np.arange(count) % 3 == rank, np.nan, rank).astype("f4")
+        x = np.where(np.arange(count) % 4 == rank, np.nan, rank).astype("f4")
         assert all(np.isnan(world.all_reduce(x, op)).all() for op in ("min", "max"))
-        x = np.full(count, [1e8, 1, -1e8][rank], "f4")
-        assert not world.all_reduce(x, deterministic=True).any()
+        x = np.full(count, [1e8, 1, -1e8, 1][rank], "f4")
+        assert (world.all_reduce(x, deterministic=True) == 1).all()
         total = world.all_reduce(members(world, count)[rank])
         assert (world.all_gather(total, stack=True) == total).all()
 
-    joined(3).run(check)
+    joined(4).run(check)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("device", ["numpy", "torch:cpu"])
 def test_layouts_that_the_engines_would_misread(joined, size, device):
     def check(rank):
@@ -132,7 +133,7 @@ def test_trees_whose_keys_come_in_another_order(joined):
         with pytest.raises(MismatchError):
             world.all_reduce(tree, "prod" if rank else "sum")
 
-    joined(3).run(check)
+    joined(4).run(check)
 
 
 def test_autograd_sees_what_gloo_does(on_gloo):
@@ -171,12 +172,10 @@ def bytes_received():
     return sum(struct.unpack_from("Q", info, 128)[0] for info in states)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
-@pytest.mark.parametrize("size", [2, 3, 8])
-def test_a_large_all_reduce_moves_about_twice_its_payload(on_gloo, size):
+def assert_traffic_is_least(ranks):
     def traffic(rank):
         world, x, shares = state.world, np.ones(3 << 20, "f4"), []
-        for op, options in ("sum", {}), ("max", {}), ("mean", {"weight": 2}):
+        for op, options in ("sum", {}), ("sum", {"out": x}), ("max", {}), ("mean", {"weight": 2}):
             before = bytes_received()
             world.barrier()
             world.all_reduce(x, op, **options)
@@ -184,8 +183,28 @@ def test_a_large_all_reduce_moves_about_twice_its_payload(on_gloo, size):
             world.barrier()
         return shares
 
-    least = 2 * (size - 1) / size
-    assert on_gloo(size).run(traffic) == [[pytest.approx(least, rel=0.02)] * 3] * size
+    size = len(ranks.ranks)
+    assert ranks.run(traffic) == [[pytest.approx(2 * (size - 1) / size, rel=0.02)] * 4] * size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_a_large_all_reduce_moves_under_twice_its_payload_on_gloo(on_gloo, size):
+    assert_traffic_is_least(on_gloo(size))
+
+
+def test_a_large_all_reduce_moves_under_twice_its_payload_on_mpi():
+    def join(rank):
+        state.everyone = state.world = collectives.init("mpi", 60)
+
+    def narrow(size, rank):
+        state.world = state.everyone.new_group(range(size))
+
+    with under_mpiexec(5, over_tcp=True) as ranks:
+        ranks.run(join)
+        for size in 2, 3, 4, 5:
+            ranks.run(partial(narrow, size))
+            assert_traffic_is_least(ranks.first(size))
 
 
 def test_more_groups_than_mpi_has_communicators(on_mpi):

@@ -3,8 +3,10 @@
 import itertools
 import os
 import signal
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -162,6 +164,47 @@ def test_a_suspended_rank_is_among_the_suspects(on_gloo, size, length):
     assert all(size - 1 in suspects for suspects in blamed(ranks.outcomes(others, PROMPTLY)))
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_while_a_subgroup_connects(on_gloo, victim):
+    def work(rank):
+        from collectives_torch.rendezvous import GatheringStore
+
+        if rank == victim:
+            GatheringStore.get = lambda *_: os._exit(1)
+        state.world.split(0)
+
+    ranks = on_gloo(2)
+    ranks.start(work)
+    assert blamed(ranks.outcomes([1 - victim], PROMPTLY)) == [(victim,)]
+
+
+def test_ctrl_c_ends_gloos_own_collective(on_gloo):
+    ranks = on_gloo(2)
+    ranks.run(total(LARGE))
+    ranks.start(for_ever(LARGE))
+    time.sleep(0.2)
+    ranks.signal(1, signal.SIGSTOP)
+    time.sleep(0.2)
+    ranks.signal(0, signal.SIGINT)
+    assert isinstance(ranks.outcomes([0], PROMPTLY)[0], KeyboardInterrupt)
+    ranks.signal(1, signal.SIGCONT)
+    assert blamed(ranks.outcomes([1], PROMPTLY)) == [(0,)]
+
+
+def test_a_suspended_mpi_rank_is_among_the_suspects(on_mpi):
+    ranks = on_mpi(4)
+    ranks.run(total(LARGE))
+    ranks.run(lambda rank: setattr(state.world, "timeout", 3))
+    ranks.start(for_ever(LARGE))
+    time.sleep(0.2)
+    ranks.signal(3, signal.SIGSTOP)
+    try:
+        assert all(3 in suspects for suspects in blamed(ranks.outcomes(range(3), PROMPTLY)))
+    finally:
+        ranks.signal(3, signal.SIGCONT)
+    assert blamed(ranks.outcomes([3], PROMPTLY))
+
+
 def test_closing_leaves_no_thread_or_descriptor(processes, address):
     def work(rank):
         counts = []
@@ -195,6 +238,27 @@ def test_an_uncaught_error_ends_an_mpi_job_even_if_a_rank_hangs():
     status, output = finished(mpiexec(3, "-c", program))
     assert status != 0
     assert "ZeroDivisionError" in output
+
+
+def test_a_call_after_mpi_has_ended_is_an_error_and_no_abort():
+    program = (
+        "import collectives; from mpi4py import MPI; world = collectives.init('mpi');"
+        "MPI.Finalize(); world.barrier()"
+    )
+    assert finished(mpiexec(2, "-c", program))[1].count("barrier: MPI has been finalized") == 2
+
+
+def test_an_uncaught_error_on_gloo_reaches_the_peer_and_neither_aborts_at_exit(tmp_path):
+    program = (
+        "import collectives, sys, time; rank = int(sys.argv[1]);"
+        "world = collectives.connect(sys.argv[2], rank, 2, 60, 'gloo');"
+        "[world.barrier, lambda: time.sleep(0.2) or 1 / 0][rank]()"
+    )
+    commands = [[sys.executable, "-c", program, rank, tmp_path] for rank in "01"]
+    with ThreadPoolExecutor(2) as threads:
+        (first, heard), (second, _) = threads.map(finished, commands)
+    assert (first, second) == (1, 1)
+    assert "barrier: rank 1 failed with ZeroDivisionError" in heard.splitlines()[-1]
 
 
 @pytest.mark.soak

@@ -1,8 +1,11 @@
 """The `nccl` transport. A test that takes `ranks` runs on a stand-in, and, marked, on real GPUs."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 import collectives
 from collectives import MismatchError, PeerError, RouteError, as_dtype, to_device
@@ -275,7 +278,7 @@ def test_nccl_never_sees_a_call_that_ranks_disagree_on_or_miss(three):
 
 def test_an_error_of_nccls_is_a_peer_error_that_ends_the_group(three):
     def fail(*arguments):
-        raise torch.distributed.DistBackendError("remote process exited")
+        raise dist.DistBackendError("remote process exited")
 
     def work(rank):
         PretendGroup.allreduce = fail
@@ -304,6 +307,21 @@ def test_ranks_with_gpus_use_nccl_among_themselves_if_rank_0_has_none(processes,
     ranks = processes(3)
     ranks.run(pretend, [1, 2])
     assert ranks.run(work) == [12] * 3
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_wrap_follows_the_process_groups_backend(processes, tmp_path, backend):
+    def work(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        handle = dist.ProcessGroup(dist.FileStore(str(tmp_path / "store"), 2), rank, 2)
+        handle._set_default_backend(getattr(dist.ProcessGroup.BackendType, backend.upper()))
+        with collectives.wrap(handle, 60) as world, collectives.trace() as calls:
+            assert world.all_reduce(ones(f"torch:cuda:{rank}")).sum().item() == 8
+            return world.transport, calls[-1].route
+
+    ranks = processes(2)
+    ranks.run(pretend)
+    assert ranks.run(work) == [(backend, "native" if backend == "nccl" else "emulated")] * 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
