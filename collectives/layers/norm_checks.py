@@ -1,6 +1,6 @@
 """What the fused norm asks of its arguments."""
 
-import sys
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Real
@@ -52,7 +52,7 @@ class Specs(NamedTuple):
 def parse_eps(eps: Any) -> float:
     if isinstance(eps, bool) or not isinstance(eps, float | Real):
         raise UnsupportedError(f"eps must be a number, but is {eps!r}.")
-    if not 0 <= eps <= sys.float_info.max:
+    if not 0 <= float(eps) < math.inf:
         raise ArgumentError(f"eps is {eps}, but must be finite and not negative.")
     return float(eps)
 

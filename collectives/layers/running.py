@@ -56,13 +56,10 @@ def _junction(
     def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[Any, ...]) -> Pair:
         pair = fused(x, residual, group()) if fused and group else fn(x, residual)
         if not isinstance(pair, tuple) or len(pair) != 2:
+            what = f"tuple of {len(pair)}" if isinstance(pair, tuple) else type(pair).__name__
             raise UnsupportedError(
                 f"{junction.name!r} must return a tuple of the value and the residual, but gave a "
-                + (
-                    f"tuple of {len(pair)}."
-                    if isinstance(pair, tuple)
-                    else f"{type(pair).__name__}."
-                )
+                f"{what}."
             )
         check_value(pair[0], bounds)
         check_residual(pair[1], bounds)

@@ -249,7 +249,7 @@ FAULTS = [
     (([], [], []), ArgumentError, "empty"),
     (([X], [X], [S], -1.0), ArgumentError, "eps is -1.0"),
     (([X], [X], [S], np.nan), ArgumentError, "eps is nan"),
-    (([X], [X], [S], 10**400), ArgumentError, "must be finite"),
+    (([X], [X], [S], np.float32(np.inf)), ArgumentError, "must be finite"),
     (([X], [X], [S], "1"), UnsupportedError, "eps must be a number"),
 ]
 

@@ -72,7 +72,8 @@ void run_rows(NormRows* rows, const Norm& norm, size_t count, size_t traffic, si
   struct alignas(64) Lanes {
     double values[kLanes];
   };
-  const size_t batch = std::max<size_t>(1, count / std::max<size_t>(1, traffic / kTrafficPerThread));
+  const size_t batch =
+      std::max<size_t>(1, count / std::max<size_t>(1, traffic / kTrafficPerThread));
   std::atomic<size_t> next{0};
   auto work = [&] {
     StandardArithmetic arithmetic;

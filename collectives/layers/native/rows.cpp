@@ -16,21 +16,32 @@ struct OrderedBFloat16 {
   typedef std::uint16_t Halves __attribute__((vector_size(kRegister / 2)));
   using Scalar = float;
   static constexpr size_t kBytes = kRegister;
-#if defined(__AVX512F__)  // GCC converts a register of this size in two halves
-  static Words widen(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x); }
-#else
-  static Words widen(Halves x) { return __builtin_convertvector(x, Words); }
-#endif
-  static Halves narrow(Floats x) {
-    return __builtin_convertvector(BFloat16::round_to_upper_half(x) >> 16, Halves);
-  }
   static void load(const char* from, Floats& a, Floats& b) {
     a = (Floats)(widen(read<Halves>(from)) << 16);
     b = (Floats)(widen(read<Halves>(from + kBytes / 2)) << 16);
   }
   static void store(char* to, Floats a, Floats b) {
-    write(to, narrow(a));
-    write(to + kBytes / 2, narrow(b));
+    narrow(to, BFloat16::round_to_upper_half(a) >> 16, BFloat16::round_to_upper_half(b) >> 16);
+  }
+
+ private:
+  // Left to itself, GCC converts a wide register in two halves.
+  static Words widen(Halves x) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x);
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+    return __builtin_convertvector(x, Words);
+#endif
+  }
+  static void narrow(char* to, Words a, Words b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    write(to, _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)a, (__m256i)b), 0b11011000));
+#else
+    write(to, __builtin_convertvector(a, Halves));
+    write(to + kBytes / 2, __builtin_convertvector(b, Halves));
+#endif
   }
 };
 
