@@ -1,5 +1,6 @@
 """The example of testing parallel code, and the fixtures that it uses."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -11,15 +12,17 @@ import pytest
 import collectives
 from tests.support.scripts import run_python
 
-EXAMPLE = Path(__file__).parents[2] / "examples/test_tensor_parallel.py"
+ROOT = Path(__file__).parents[2]
 
 
-def test_the_example_passes_in_a_project_of_its_own(tmp_path):
-    shutil.copy(EXAMPLE, tmp_path)
+def test_the_example_and_the_manuals_tests_pass_in_a_project_of_their_own(tmp_path):
+    shutil.copy(ROOT / "examples/test_tensor_parallel.py", tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
+    (tmp_path / "test_manual.py").write_text("\n".join(blocks))
     command = [sys.executable, "-m", "pytest", "-q"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=110)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "6 passed" in done.stdout
+    assert f"{6 + 5} passed" in done.stdout
 
 
 def test_the_plugin_loads_nothing_until_it_is_used():
@@ -51,9 +54,23 @@ def test_a_ranks_failed_assert_reaches_the_test(run_ranks):
         run_ranks(job, 2)
 
 
+def test_a_rank_that_returns_early_fails_the_test_before_any_timeout(run_ranks):
+    with pytest.raises(collectives.PeerError):
+        run_ranks(lambda world: world.rank or world.barrier(), 2, timeout=None)
+
+
+def test_calls_that_move_data_are_recorded(run_ranks):
+    def job(world):
+        world.barrier()
+        world.split(0).all_gather(np.ones(1))
+        world.all_reduce(np.ones(1), async_op=True).result()
+
+    assert run_ranks(job, 2).operations == ["all_gather", "all_reduce"]
+
+
 def test_a_deadlock_fails_at_the_timeout(run_ranks):
     with pytest.raises(collectives.PeerError):
-        run_ranks(lambda world: world.recv(1 - world.rank), 2, timeout=0.2)
+        run_ranks(lambda world: world.send(np.ones(1), 1 - world.rank), 2, timeout=0.2)
 
 
 def test_the_same_test_runs_on_processes(run_ranks):
