@@ -15,7 +15,14 @@ from benchmarks.report import duration, print_table, timed
 from benchmarks.shm import run_race, start_gloo
 
 SHAPES = {"16×16": (16, 16), "16 MiB": (2048, 2048)}
-TRANSITIONS = [("S[0]", "R"), ("S[1]", "R"), ("S[0]", "S[1]"), ("P", "R"), ("P", "S[0]"), ("P", "S[1]")]
+TRANSITIONS = [
+    ("S[0]", "R"),
+    ("S[1]", "R"),
+    ("S[0]", "S[1]"),
+    ("P", "R"),
+    ("P", "S[0]"),
+    ("P", "S[1]"),
+]
 
 
 def contenders(x, device_mesh, target):

@@ -6,6 +6,7 @@ The usual way gathers each tensor, converts it to torch, broadcasts it over gloo
 """
 
 import tempfile
+import warnings
 from functools import partial
 
 import numpy as np
@@ -34,12 +35,13 @@ def receive_as_usual(dist, parameters, served):
     for key in sorted(parameters):
         whole = torch.empty(served[key].shape, dtype=torch.bfloat16)
         dist.broadcast(whole.view(torch.uint8), 0)
-        parameters[key].detach().copy_(whole[served[key].slices()])
+        parameters[key].copy_(whole[served[key].slices()])
 
 
 def contenders_for(folder, shm, gloo):
     """Each way to run one update, and on a server the parameters that this fills."""
     dist = start_gloo(shm, folder)
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
     ours, over_gloo = (Trainer(world) if shm.is_main else Server(world) for world in (shm, gloo))
     served = layouts(shm)[1]
     if shm.is_main:
@@ -57,8 +59,8 @@ def check(parameters, served):
     for key, parameter in parameters.items():
         spec = served[key]
         expected = file.get_tensor(key).reshape(spec.shape)[spec.slices()].astype(spec.dtype)
-        assert collectives.to_device(parameter.detach(), "numpy").tobytes() == expected.tobytes()
-        parameter.detach().zero_()
+        assert collectives.to_device(parameter, "numpy").tobytes() == expected.tobytes()
+        parameter.zero_()
 
 
 def measure(folder, world):

@@ -60,7 +60,7 @@ def from_dtensor(tensor: DTensor, mesh: Mesh | Group) -> ShardedTensor:
     gradient = [flipped.get(ours, its) for ours, its in zip(placements, tensor.placements)]
     local = tensor.to_local(grad_placements=gradient)
     if hasattr(local, "wait"):
-        local = _Awaited.apply(local)
+        local = _Awaited.apply(local)  # type: ignore[no-untyped-call]
     shards = [local] * len(mesh.positions)
     return from_shards(shards, mesh, placements, shape=tensor.shape, dtype=tensor.dtype)
 

@@ -57,7 +57,7 @@ def distribute(
         whole = describe(tensor, "the tensor")
         target = ShardSpec(whole.shape, whole.dtype, mesh, placements)
     if team is not None and mesh.positions:
-        team.agree(f"{target._head} on {mesh._title}", (0,) if whole.needs_gradient else ())
+        team.agree(f"{target._head} on {mesh._title}", "a gradient" * whole.needs_gradient)
         if whole.needs_gradient:
             tensor = team.group.replicate(tensor)
     return _from_copies(tensor, mesh._firsts if team else Mesh._around(whole.device), target)

@@ -1,6 +1,5 @@
 """Carries out the plans of a list of tensors on this rank, in batches of a bounded size."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
@@ -63,20 +62,17 @@ class Executor:
     @cached_property
     def _title(self) -> str:
         """The same on ranks that have the same plan."""
-        whole = "\n".join(
-            f"{path} {source._head} on {source.mesh._title} to {target._head} on "
+        return "\n".join(
+            f"{source._head}{path} on {source.mesh._title} to {target._head} on "
             f"{target.mesh._title}"
             for source, target, _, path in self.moves
-        ).strip()
-        if len(self.moves) == 1 and len(whole) < 400:
-            return whole
-        digest = hashlib.sha256(whole.encode()).hexdigest()[:16]
-        return f"a plan for {len(self.moves)} tensors with digest {digest}"
+        )
 
     def run(self, checked: Checked, ops: CollectiveOps) -> list[Shards]:
         """The shards of each target. No rank writes anything until all have passed their checks."""
         if self.peers and not self._is_one_call:
-            self.peers.agree(self._title, checked.recorded)
+            needs = "\n".join(f"a gradient{self.moves[leaf].path}" for leaf in checked.recorded)
+            self.peers.agree(self._title, needs)
         values, devices = list(checked.shards), checked.devices
         if checked.recorded:
             values, devices = self._in_one_framework(checked)

@@ -18,7 +18,7 @@ from collectives.plugins.backend import Backend
 from collectives.sharding.assembly import Assembly, Part
 from collectives.sharding.layout import extents, volume
 from collectives.sharding.routes import Route
-from collectives.sharding.team import Team
+from collectives.sharding.team import Team, refusals
 
 View = tuple[int, tuple[Any, ...]]  # an array's number, and an index into it
 
@@ -165,8 +165,9 @@ class Itinerary:
         self, tensors: Sequence[Tensor], out: Sequence[Tensor | None] | None, team: Team | None
     ) -> list[Tensor]:
         """The targets, which are entries of `out` wherever these could be written directly."""
-        arrays = dict(zip(self._read, self._reader.read([tensors[i] for i in self._read])))
-        slots = self._allocation.slots(out and [out[i] for i in self._written])
+        with refusals(team):  # a device may fail, or be out of memory
+            arrays = dict(zip(self._read, self._reader.read([tensors[i] for i in self._read])))
+            slots = self._allocation.slots(out and [out[i] for i in self._written])
         targets = {number: array for number, (array, _) in zip(self._written, slots)}
         for number, fill in self._fills:
             targets[number][...] = fill

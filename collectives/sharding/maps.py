@@ -44,7 +44,7 @@ def local_map(
         inputs = [*map(_placed, args, _one_each("local_map", wanted, len(args), "arguments"))]
         with refusals(team := team_of([mesh])):
             if team and team.has_peers:
-                _refuse_plain_gradients({**dict(enumerate(args)), **kwargs})
+                _refuse_plain_gradients([*enumerate(args), *kwargs.items()])
             results = [
                 fn(*(_at(k, arg) for arg in inputs), **{n: _at(k, v) for n, v in kwargs.items()})
                 for k in range(len(mesh.positions))
@@ -90,8 +90,8 @@ def _mesh_of(operation: str, arguments: list[Any]) -> Mesh:
     return meshes[0]
 
 
-def _refuse_plain_gradients(arguments: dict[int | str, Any]) -> None:
-    for name, value in arguments.items():
+def _refuse_plain_gradients(arguments: list[tuple[int | str, Any]]) -> None:
+    for name, value in arguments:
         if _is_tensor(value) and registry.describe(value).needs_gradient:
             raise GradientError(
                 f"local_map: argument {name!r} needs a gradient but is not sharded, so each rank "

@@ -186,20 +186,12 @@ class Mesh:
 
     @cached_property
     def _text(self) -> str:
-        labels = [f"{name}=" for name in self.names] if self.names else [""] * len(self.shape)
-        parts = [", ".join(f"{label}{size}" for label, size in zip(labels, self.shape))]
-        if self.ranks is not None:
-            first, last = self.ranks[0], self.ranks[-1]
-            steady = last - first + 1 == self.size > 2 and self.ranks == (*range(first, last + 1),)
-            parts.append(f"ranks={first}..{last}" if steady else f"ranks={_runs(self.ranks)}")
-        if self.devices is not None:
-            parts.append(f"devices={_runs(self.devices)}")
-        return f"Mesh({'; '.join(parts)})"
+        return _written(self.shape, self.names, self.ranks, self.devices)
 
     @cached_property
     def _title(self) -> str:
         """What all ranks must agree on. Only its own rank need know a position's device."""
-        return f"a mesh {self.shape} of ranks {self.ranks}"
+        return _written(self.shape, None, self.ranks, None)
 
     def __repr__(self) -> str:
         return self._text
@@ -269,6 +261,22 @@ def _parse_names(names: Any, axes: int) -> tuple[str, ...] | None:
     if not len(set(parsed)) == len(parsed) == axes:
         raise ArgumentError(f"names are {parsed}, but the mesh needs {axes} distinct ones.")
     return parsed
+
+
+def _written(
+    shape: Shape,
+    names: Sequence[str] | None,
+    ranks: tuple[int, ...] | None,
+    devices: Sequence[str] | None,
+) -> str:
+    labels = [f"{name}=" for name in names] if names else [""] * len(shape)
+    parts = [", ".join(f"{label}{size}" for label, size in zip(labels, shape))]
+    if ranks is not None:
+        steady = len(ranks) > 2 and ranks == tuple(range(ranks[0], ranks[0] + len(ranks)))
+        parts.append(f"ranks={ranks[0]}..{ranks[-1]}" if steady else f"ranks={_runs(ranks)}")
+    if devices is not None:
+        parts.append(f"devices={_runs(devices)}")
+    return f"Mesh({'; '.join(parts)})"
 
 
 def _runs(values: Sequence[object]) -> str:

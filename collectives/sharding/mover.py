@@ -62,7 +62,7 @@ class Mover:
         def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
             if self._team:
                 again = any(registry.describe(each).needs_gradient for each in gradients)
-                self._team.agree(f"the backward pass of exchange {number}", (0,) * again)
+                self._team.agree(f"the backward pass of exchange {number}", "a gradient" * again)
             homes = tuple(specs[i].device for i in inputs)
             sums = adjoint.run(adjoint.itinerary(gradients, homes), gradients)
             return [*map(self._share, inputs, sums, (specs[i] for i in inputs))]

@@ -34,24 +34,33 @@ class Team:
         # It may wait for peers, so no cached_property: Python 3.11 has one lock for all instances.
         return self.world._among(self.ranks)
 
-    def agree(self, title: str, recorded: Sequence[int] = (), text: str = "") -> dict[int, str]:
-        """Each rank's `text`, if all give one title, and the same leaves that need gradients."""
+    def agree(self, title: str, needs: str = "", text: str = "") -> dict[int, str]:
+        """Each rank's `text`, if all give one title and need the same gradients.
+
+        A title has a line for each tensor. `needs` names the gradients, if any.
+        """
         if not self.has_peers:
             return {self.here: text}
-        ours = _digest(title), _digest(repr(recorded))
+        ours = _digest(title), _digest(needs)
         notes = self._poll((*ours, *text.encode()))
         if any(note[0] != ours[0] for note in notes):
             raise MismatchError(
-                f"{self._who_has(title, 'asked for')}. Every rank must make the same calls, in the "
-                "same order, with the same meshes and placements."
+                f"{self._who_has(self._first_difference(title), 'asked for')}. Every rank must "
+                "make the same calls, in the same order, with the same meshes and placements."
             )
         if any(note[1] != ours[1] for note in notes):
-            needs = f"gradients for the tensors {list(recorded)}" if recorded else "no gradient"
+            needs = self._first_difference(needs or "no gradient")
             raise GradientError(
                 f"{self._who_has(needs, 'needed')}. Every rank must take part in backward, or "
                 "none. Use detach() or torch.no_grad() if no gradient is wanted."
             )
         return {rank: bytes(note[2:]).decode() for rank, note in zip(self.ranks, notes)}
+
+    def _first_difference(self, text: str) -> str:
+        """This rank's line at the first place where the ranks' texts differ."""
+        lines = [*text.split("\n"), "nothing more"]
+        by_line = zip(*self._poll(list(map(_digest, lines))))
+        return next((line for line, row in zip(lines, by_line) if len(set(row)) > 1), text)
 
     def _who_has(self, ours: str, verb: str) -> str:
         told = who_has_what([bytes(note).decode() for note in self._poll(ours.encode())], verb)

@@ -91,3 +91,17 @@ def test_filling_device_tensors_never_holds_a_second_copy_of_the_tree(sim, monke
     finally:
         tracemalloc.stop()
     assert [sim.values(each)[-1] for each in out] == list(range(32))
+
+
+def test_a_download_that_fails_is_raised_on_the_receiver_too(sim, monkeypatch):
+    def fail(tensor):
+        raise MemoryError("no pinned memory is left")
+
+    def run(world):
+        x = placed(sim, counting((4,)), Mesh(1, group=world, ranks=[0]), "R")
+        with pytest.raises((MemoryError, collectives.MismatchError), match="no pinned memory"):
+            x.redistribute("R", Mesh(1, group=world, ranks=[1]))
+        return world.all_reduce(1)
+
+    monkeypatch.setattr(sim, "to_host", fail)
+    assert on_ranks(run, 2) == [2, 2]

@@ -103,7 +103,7 @@ def test_ranks_that_list_a_mesh_in_different_orders():
     def call(world):
         distribute(WHOLE, Mesh(2, group=world, ranks=[world.rank, 1 - world.rank]), "S[0]")
 
-    on_every_rank(call, MismatchError, r"ranks \(0, 1\), but rank 1 .* ranks \(1, 0\)", 2)
+    on_every_rank(call, MismatchError, r"ranks=0, 1\), but rank 1 .* ranks=1, 0\)", 2)
 
 
 def test_a_tensor_that_has_left_its_group():

@@ -208,7 +208,7 @@ def test_a_constant_is_cast_and_broadcast(value, placements):
     check(x, np.broadcast_to(np.asarray(value).astype(np.float16), (2, 3)), placements)
 
 
-def test_it_runs_under_jit():
+def test_it_runs_under_jit_and_vmap():
     mesh, whole = Mesh((2, 2), devices=JAX), counting((5, 3), "float32")
 
     def there_and_back(a):
@@ -216,3 +216,5 @@ def test_it_runs_under_jit():
         return x.redistribute("P, R").full()
 
     np.testing.assert_array_equal(jax.jit(there_and_back)(jnp.asarray(whole)), whole)
+    batch = jnp.stack([whole, -whole])
+    np.testing.assert_array_equal(jax.vmap(there_and_back)(batch), batch)

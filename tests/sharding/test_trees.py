@@ -195,6 +195,58 @@ def test_a_fault_on_one_rank_stops_all_before_any_write(rank, bad, text):
     assert all(on_ranks(run, 3))
 
 
+@pytest.mark.parametrize(
+    ("odd", "text"),
+    [
+        ({"b": 5}, r"float32\[4\] \(R\) at \['b'\] .* but rank 1 .* float32\[5\] \(R\) at \['b'\]"),
+        ({"d": 4}, r"rank 0 asked for nothing more, but rank 1 .* at \['d'\]"),
+    ],
+)
+def test_plans_that_differ_are_told_where(odd, text):
+    def run(world):
+        lengths = dict.fromkeys("abc", 4) | (odd if world.rank else {})
+        ends = (
+            {key: ShardSpec([length], "f32", mesh, "R") for key, length in lengths.items()}
+            for mesh in (Mesh(1, group=world, ranks=[rank]) for rank in range(2))
+        )
+        x = {key: np.ones(4, "f4") for key in lengths} if world.is_main else None
+        with pytest.raises(collectives.MismatchError, match=text):
+            plan_redistribute(*ends)(x)
+        return world.all_reduce(1)
+
+    assert on_ranks(run, 2) == [2, 2]
+
+
+def test_the_leaf_that_needs_a_gradient_on_one_rank_is_named():
+    def run(world):
+        ends = (ShardSpec([2], "f32", Mesh(1, group=world, ranks=[k]), "R") for k in range(2))
+        move = plan_redistribute(*(dict.fromkeys("ab", spec) for spec in ends))
+        x = {"a": torch.ones(2), "b": torch.ones(2, requires_grad=True)}
+        with pytest.raises(collectives.GradientError, match=r"rank 0 needed a gradient at \['b'\]"):
+            move(x if world.is_main else None)
+
+    on_ranks(run, 2)
+
+
+def test_a_sender_that_leaves_between_batches_is_named(monkeypatch):
+    def leave_after_one(self, sends, receives):
+        trade(self, sends, receives)
+        if self.here == 0:
+            self.world.close()
+
+    def run(world):
+        ends = ([ShardSpec([2], "f32", Mesh(1, group=world, ranks=[k]), "R")] * 2 for k in range(2))
+        with pytest.raises(collectives.CollectiveError) as caught:
+            plan_redistribute(*ends)([np.ones(2, "f4")] * 2 if world.is_main else None)
+        return caught.value
+
+    trade = team.Team.trade
+    monkeypatch.setattr(executor, "BATCH_BYTES", 8)
+    monkeypatch.setattr(team.Team, "trade", leave_after_one)
+    error = on_ranks(run, 2)[1]
+    assert isinstance(error, collectives.PeerError) and error.ranks == (0,)
+
+
 def test_a_tensor_that_the_plan_was_not_made_for():
     mesh = Mesh(2, ["numpy"] * 2)
     x, other = (distribute(counting((2, 2)), mesh, how) for how in ("P", "R"))
