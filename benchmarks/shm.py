@@ -128,11 +128,11 @@ def pairs(world, dist, nbytes):
         yield name, partial(ours, given, out=out), partial(gloo, theirs), theirs
 
 
-def ping_pong(world, send, recv, out):
-    """Between ranks 0 and 1, 2 and 3, and so on."""
-    peer = world.rank ^ 1
-    for step in (send, recv) if world.rank < peer else (recv, send):
-        step(peer)
+def pass_on(world, send, recv, out):
+    """Round a ring, so that no pair of ranks runs ahead of the rest. Even ranks send first."""
+    steps = [(send, world.rank + 1), (recv, world.rank - 1)]
+    for step, peer in steps if world.rank % 2 == 0 else reversed(steps):
+        step(peer % world.size)
     return out
 
 
@@ -143,13 +143,13 @@ def operation_rows(folder, world):
     for nbytes in SIZES:
         x = member(world, nbytes, torch.float32)
         out, theirs = torch.empty_like(x), torch.empty_like(x)
-        ours = partial(ping_pong, world, partial(world.send, x), partial(world.recv, out=out), out)
-        gloo = partial(ping_pong, world, partial(dist.send, x), partial(dist.recv, theirs), theirs)
-        messages = "send and recv, both ways", ours, gloo, theirs
+        ours = partial(pass_on, world, partial(world.send, x), partial(world.recv, out=out), out)
+        gloo = partial(pass_on, world, partial(dist.send, x), partial(dist.recv, theirs), theirs)
+        messages = "send and recv, round a ring", ours, gloo, theirs
         for name, ours, gloo, theirs in (*pairs(world, dist, nbytes), messages):
             result, _ = ours(), gloo()
             assert result is None or torch.equal(result, theirs), name
-            times = run_race(world, {"shm": ours, "gloo": gloo}, 0.1, 5)
+            times = run_race(world, {"shm": ours, "gloo": gloo}, 0.25, 9)
             # A rank that only sends may run ahead, so a call takes as long as the slowest rank's.
             shm, gloo = (world.all_reduce(timing.median, "max") for timing in times.values())
             cells.setdefault(name, []).append(f"{duration(shm)} ({gloo / shm:.2g}×)")

@@ -15,26 +15,31 @@ namespace collectives {
 // run that has no core of its own, but may lose a whole time slice to a busy stranger.
 class Waiter {
  public:
-  using Clock = std::chrono::steady_clock;
-
   // Whether the target was reached. It may give up before `sleep` is over, as on a signal.
   bool wait(Counter& counter, Counter::Count target, std::chrono::nanoseconds sleep) {
     return poll(counter, target) || counter.sleep_until(target, sleep);
   }
 
  private:
-  static constexpr std::chrono::microseconds kPolling{500}, kSelfishPolling{20}, kSlice{1000};
+  using Clock = std::chrono::steady_clock;
+  using Microseconds = std::chrono::microseconds;
+  static constexpr Microseconds kPolling{500}, kSelfishPolling{5};
+  // After a yield this long, another thread has run; and after this long, a whole slice is lost.
+  static constexpr Microseconds kTurn{4}, kSlice{1000};
+  static constexpr int kTurns = 2;  // with more, ranks that all poll only get in each other's way
   static constexpr int kRest = 10;  // times a lost slice, before giving way again
 
   bool poll(const Counter& counter, Counter::Count target) {
     auto now = Clock::now();
     const bool gives_way = now >= selfish_until_.load(std::memory_order_relaxed);
-    for (const auto stop = now + (gives_way ? kPolling : kSelfishPolling); now < stop;) {
+    const auto stop = now + (gives_way ? kPolling : kSelfishPolling);
+    for (int turns = 0; now < stop && turns < kTurns;) {
       for (int i = 0; i < 16; ++i, relax())
         if (counter.reached(target)) return true;
       if (gives_way) sched_yield();
       const auto away = Clock::now() - now;
       now += away;
+      turns += away > kTurn;
       if (gives_way && away > kSlice) {
         const auto rest = kRest * std::min<Clock::duration>(away, 10 * kSlice);
         selfish_until_.store(now + rest, std::memory_order_relaxed);
