@@ -1,12 +1,10 @@
-"""A link on gloo's point-to-point messages, in a process group that torch's globals never see."""
+"""A link on gloo's point-to-point messages."""
 
 import contextlib
 import ctypes
 import json
 import math
-import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,20 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.distributed import PrefixStore, ProcessGroupGloo, Store, Work  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, Store, Work  # type: ignore[attr-defined]
 
 from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
 from collectives_torch import gloo_calls
-from collectives_torch.rendezvous import Gather, GatheringStore
-from collectives_torch.waiting import FOREVER, Collective, Helpers, Wait
+from collectives_torch.gloo_start import NotConnected, connected
+from collectives_torch.rendezvous import Gather
+from collectives_torch.waiting import FOREVER, POLL_SECONDS, Collective, Helpers, Wait
 
 # gloo's tags. 0 and 1 are the library's channels.
 _INTRODUCTIONS, _FAREWELL, _NEVER_SENT = 2, 3, 4
 _FAREWELL_BYTES = 4096
 _MOST_INTRODUCTION = 1 << 20
-_POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 1.0  # for helpers to report what a peer delivered before it went
-_CONNECT_TIMEOUT = timedelta(seconds=60)  # every rank is known to be there by then
 
 
 class _Exit(NamedTuple):
@@ -58,9 +55,14 @@ class GlooLink(Link):
         gather: Gather,
         device: Callable[[], Any],
         timeout: float | None,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        """`device` makes gloo's end of the network."""
+        """The arguments are those of `connected`."""
         super().__init__(rank, size)
+        own = "\n".join([socket.gethostname(), *self._own_gpus()]).encode()
+        introductions = [text.split(b"\n") for text in gather(own)]
+        hosts, self.gpus = [i[0] for i in introductions], [i[1:] for i in introductions]
+        self.local_rank = hosts[:rank].count(hosts[rank])
         self._device = device
         self._peers = [peer for peer in range(size) if peer != rank]
         self._helpers = Helpers()
@@ -68,19 +70,25 @@ class GlooLink(Link):
         self._unwatched: dict[int, tuple[Work, NDArray[np.uint8]]] = {}
         self._lock = threading.Lock()
         self._frame_tensors = [torch.from_numpy(frame) for frame in self._frames]
-        self._group: Any = _connected(rank, size, gather, device)
-        try:
+        self._group: Any = connected(rank, size, gather, device, timeout, check)
+        with self.starting():
             for peer in self._peers:
                 text = np.zeros(_FAREWELL_BYTES, np.uint8)
                 work = self._post("recv", torch.from_numpy(text), peer, _FAREWELL)
                 self._unwatched[peer] = work, text
-            own = "\n".join([socket.gethostname(), *self._own_gpus()]).encode()
-            introductions = [text.split(b"\n") for text in self.gather(range(size), timeout, own)]
+            self.share(1, timeout)
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """For work on a link that no group holds yet, and that none would close if it failed."""
+        try:
+            yield
+        except PeerError as error:
+            self.close(error)
+            raise NotConnected(str(error), error.ranks) from None
         except BaseException:
-            GlooLink.close(self)
+            self.close()
             raise
-        hosts, self.gpus = [i[0] for i in introductions], [i[1:] for i in introductions]
-        self.local_rank = hosts[:rank].count(hosts[rank])
 
     def _own_gpus(self) -> list[str]:
         return []
@@ -117,7 +125,7 @@ class GlooLink(Link):
         work = getattr(group, verb)(tensor, how, min(limit, FOREVER))
         self._wait(Collective(work, group, self._peers), timeout)
 
-    def gather(self, ranks: Sequence[int], timeout: float | None, text: bytes) -> list[bytes]:
+    def _gather(self, ranks: Sequence[int], timeout: float | None, text: bytes) -> list[bytes]:
         """A short text from each of `ranks`, which all call this."""
 
         def swap(own: NDArray[Any], lengths: Sequence[int]) -> list[bytes]:
@@ -134,8 +142,18 @@ class GlooLink(Link):
         return [each[:-1] for each in swap(padded, lengths)]
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
-        gather = partial(self.gather, ranks, timeout)
-        link = type(self)(ranks.index(self.rank), len(ranks), gather, self._device, timeout)
+        def check() -> None:
+            self._watch()
+            exits = self._exits.copy()
+            if failed := {peer for peer in ranks if peer in exits and exits[peer].failure}:
+                raise self._explain(failed)
+
+        rank, gather = ranks.index(self.rank), partial(self._gather, ranks, timeout)
+        try:
+            link = type(self)(rank, len(ranks), gather, self._device, timeout, check)
+        except NotConnected as error:
+            blamed = [ranks[position] for position in error.ranks]
+            raise PeerError(f"in the new group of ranks {list(ranks)}, {error}", blamed) from None
         link.store = self.store and PrefixStore(name, self.store)
         return link
 
@@ -172,13 +190,13 @@ class GlooLink(Link):
 
     def _wait(self, wait: Wait, timeout: float | None) -> None:
         self._helpers.start(wait.serve)
-        if wait.done_within(_POLL_SECONDS):
+        if wait.done_within(POLL_SECONDS):
             return
-        deadline = time.monotonic() + (timeout or math.inf) - _POLL_SECONDS
+        deadline = time.monotonic() + (timeout or math.inf) - POLL_SECONDS
         for _ in range(wait.unclaimed):
             self._helpers.start(wait.serve)
         self._watch()
-        while not wait.done_within(_POLL_SECONDS):
+        while not wait.done_within(POLL_SECONDS):
             self._usable()
             now, awaited = time.monotonic(), wait.pending.copy()
             gone = {
@@ -228,41 +246,6 @@ class GlooLink(Link):
         return PeerError(
             f"gloo lost its connection to one of ranks {sorted(peers)}.", sorted(peers)
         )
-
-
-def _connected(rank: int, size: int, gather: Gather, device: Callable[[], Any]) -> Any:
-    options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._timeout, options._threads = _CONNECT_TIMEOUT, 1
-    store = GatheringStore(gather)
-    try:
-        with _starting_threads_that_never_preempt():
-            options._devices = [device()]
-        return ProcessGroupGloo(store, rank, size, options)
-    except PeerError:
-        raise
-    except RuntimeError as error:
-        raise PeerError(
-            f"the ranks met, but gloo could not connect them: {error}. If they are on several "
-            "networks, name the one to use in GLOO_SOCKET_IFNAME.",
-            [peer for peer in range(size) if peer != rank],
-        ) from None
-    finally:
-        store.release()
-
-
-@contextlib.contextmanager
-def _starting_threads_that_never_preempt() -> Iterator[None]:
-    """For gloo's socket thread, which spins while a connection is locked by a thread that sends.
-
-    If it takes that thread's core, it spins for a whole time slice: up to 6× a small call's time.
-    """
-    with contextlib.ExitStack() as restore:
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                    restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
 
 
 def _tensor(array: NDArray[np.uint8]) -> torch.Tensor:

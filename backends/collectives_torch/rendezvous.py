@@ -8,18 +8,16 @@ import contextlib
 import math
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from collectives import ArgumentError, Link, MismatchError, PeerError
+from collectives_torch.waiting import supervised
 
-T = TypeVar("T")
 # Takes this rank's text, and gives every rank's. All ranks call it.
 Gather: TypeAlias = Callable[[bytes], list[bytes]]
 
@@ -45,49 +43,35 @@ class RollCall:
         self.rank, self.size, self.timeout = rank, size, timeout
         self._reach = reach
         self._deadline = time.monotonic() + (timeout or math.inf)
-        self._rounds = 0
+        self._rounds, self._stopped = 0, False
 
     def __enter__(self) -> Self:
         if self.rank == 0:
             self._token, self._whole = secrets.token_hex(8), self._reach()
             self.store = PrefixStore(f"collectives/{self._token}", self._whole)
         else:
-            self._supervised(self._take_seat)
+            supervised(self._take_seat, self._check_deadline, self._stop)
         return self
 
     def __exit__(self, *error: object) -> None:
         """Free rank 0's port, which a traceback would otherwise hold."""
+        self._stop()
         vars(self).pop("_whole", None)
         del self.store
 
     def __call__(self, text: bytes) -> list[bytes]:
-        return self._supervised(lambda: self._gather(text))
+        return supervised(lambda: self._gather(text), self._check_deadline, self._stop)
 
-    def _supervised(self, work: Callable[[], T]) -> T:
-        future: Future[T] = Future()
+    def _check_deadline(self) -> None:
+        if time.monotonic() > self._deadline + _GRACE_SECONDS:
+            raise PeerError(
+                f"what listens at rank 0's address did not answer within {self.timeout:g} s. "
+                "Either rank 0 has stopped, or another program has that port.",
+                [0],
+            )
 
-        def run() -> None:
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-
-        thread = threading.Thread(target=run, name="collectives-meeting", daemon=True)
-        thread.start()
-        try:
-            while not wait([future], _LONGEST_PAUSE).done:
-                if time.monotonic() > self._deadline + _GRACE_SECONDS:
-                    raise PeerError(
-                        f"what listens at rank 0's address did not answer within {self.timeout:g} "
-                        "s. Either rank 0 has stopped, or another program has that port.",
-                        [0],
-                    )
-        except BaseException:
-            self._deadline = -math.inf
-            raise
-        finally:
-            thread.join(5 * _LONGEST_PAUSE)  # if it woke in torch as Python exits, that would abort
-        return future.result()
+    def _stop(self) -> None:
+        self._stopped = True
 
     def _gather(self, text: bytes) -> list[bytes]:
         self._rounds += 1
@@ -148,37 +132,10 @@ class RollCall:
     def _polls(self) -> Iterator[None]:
         pause = 0.001
         yield
-        while time.monotonic() < self._deadline:
+        while time.monotonic() < self._deadline and not self._stopped:
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
             yield
-
-
-class GatheringStore(Store):
-    """What gloo needs of a store, where each rank sets its address and then reads the others'.
-
-    With it, a subgroup meets over its parent's connections, and no server need outlive a meeting.
-    """
-
-    def __init__(self, gather: Gather) -> None:
-        super().__init__()
-        self._gather: Gather | None = gather
-        self._values: dict[str, bytes] = {}
-
-    def release(self) -> None:
-        self._gather = None
-
-    def set(self, key: str, value: Any) -> None:
-        assert self._gather
-        for entry in self._gather(key.encode() + b"\0" + value):
-            name, _, content = entry.partition(b"\0")
-            self._values[name.decode()] = content
-
-    def get(self, key: str) -> bytes:
-        return self._values[key]
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        """Every rank's keys came with this rank's `set`."""
 
 
 def serve(host: str, port: int) -> Store:

@@ -98,11 +98,8 @@ class Gloo(Transport):
         if file and roll.rank == 0:
             with contextlib.suppress(OSError):
                 os.remove(file)
-        try:  # a rank that left now could start its next meeting in the store that is going
-            link.gather(range(roll.size), roll.timeout, b"")
-        except BaseException:
-            link.close()
-            raise
+        with link.starting():  # a rank must not start its next meeting in a store that is going
+            link.share(1, roll.timeout)
         return link
 
     def _link_type(self) -> "type[GlooLink]":

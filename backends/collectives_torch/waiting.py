@@ -9,12 +9,40 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from torch.distributed import Work
 
+T = TypeVar("T")
+
 FOREVER = timedelta(days=3650)
+POLL_SECONDS = 0.05
+
+
+def supervised(work: Callable[[], T], check: Callable[[], None], cancel: Callable[[], None]) -> T:
+    """`work()`, which nothing can interrupt, on a thread. `check` raises when it is time to go."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=run, name="collectives-meeting", daemon=True)
+    thread.start()
+    try:
+        while not wait([future], POLL_SECONDS).done:
+            check()
+    except BaseException:
+        cancel()
+        raise
+    finally:
+        thread.join(10 * POLL_SECONDS)  # see `Helpers.stop`
+    return future.result()
 
 
 class Helpers:

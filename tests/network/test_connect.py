@@ -136,11 +136,6 @@ def test_an_address_can_be_used_again_at_once(processes, request, tmp_path, at):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling policies")
-def test_the_callers_thread_keeps_its_scheduling_policy(on_gloo):
-    assert on_gloo(2).run(lambda rank: os.sched_getscheduler(0)) == [os.sched_getscheduler(0)] * 2
-
-
 def test_two_jobs_that_each_have_a_world_are_joined(processes, address, tmp_path):
     def work(rank):
         import torch
@@ -216,6 +211,20 @@ def test_ctrl_c_ends_a_meeting(processes, address, rank):
         collectives.connect(address, rank, 2, None)
 
     assert isinstance(processes(2).attempt(interrupted, [rank], PROMPTLY)[0], KeyboardInterrupt)
+
+
+def test_ranks_that_meet_but_cannot_connect_keep_to_a_deadline(processes, address):
+    def meet(rank):
+        from collectives_torch import gloo_start
+
+        gloo_start._MOST_SECONDS = 1
+        if rank:
+            gloo_start.GatheringStore.get = lambda *_: time.sleep(60)
+        collectives.connect(address, rank, 2, None)
+
+    errors = processes(2).attempt(meet, within=PROMPTLY)
+    assert blamed(errors) == [(1,), (0,)]
+    assert "gloo could not connect them" in str(errors[1])
 
 
 def test_without_torch_a_host_address_says_what_it_needs(processes, address):

@@ -164,18 +164,17 @@ def test_a_suspended_rank_is_among_the_suspects(on_gloo, size, length):
     assert all(size - 1 in suspects for suspects in blamed(ranks.outcomes(others, PROMPTLY)))
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_dies_while_a_subgroup_connects(on_gloo, victim):
+@pytest.mark.parametrize("moment", ["gloo_start.GatheringStore.get", "gloo.GlooLink.starting"])
+@pytest.mark.parametrize(("victim", "survivor"), [(1, 2), (2, 1)])
+def test_a_rank_that_dies_while_a_subgroup_connects_is_named(on_gloo, moment, victim, survivor):
     def work(rank):
-        from collectives_torch.rendezvous import GatheringStore
-
         if rank == victim:
-            GatheringStore.get = lambda *_: os._exit(1)
-        state.world.split(0)
+            pytest.MonkeyPatch().setattr(f"collectives_torch.{moment}", lambda *_: os._exit(1))
+        state.world.new_group([2, 1])
 
-    ranks = on_gloo(2)
+    ranks = on_gloo(3)
     ranks.start(work)
-    assert blamed(ranks.outcomes([1 - victim], PROMPTLY)) == [(victim,)]
+    assert blamed(ranks.outcomes([survivor], PROMPTLY)) == [(victim,)]
 
 
 def test_ctrl_c_ends_gloos_own_collective(on_gloo):
@@ -272,5 +271,25 @@ def test_a_hundred_kills_at_random_moments(on_gloo):
         ranks.signal(victim, signal.SIGKILL)
         others = [rank for rank in range(3) if rank != victim]
         assert blamed(ranks.outcomes(others, PROMPTLY)) == [(victim,)] * 2
+        for rank in others:
+            ranks.signal(rank, signal.SIGKILL)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_kills_while_subgroups_come_and_go(on_gloo):
+    def churn(rank):
+        while True:
+            with state.world.split(0, key=-rank) as group:
+                group.barrier()
+
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        ranks, victim = on_gloo(3), int(random.integers(3))
+        ranks.start(churn)
+        time.sleep(random.uniform(0, 0.2))
+        ranks.signal(victim, signal.SIGKILL)
+        others = [rank for rank in range(3) if rank != victim]
+        assert all(victim in suspects for suspects in blamed(ranks.outcomes(others, PROMPTLY)))
         for rank in others:
             ranks.signal(rank, signal.SIGKILL)
