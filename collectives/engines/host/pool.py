@@ -1,6 +1,5 @@
 """Reuses the memory of large results, since fresh pages cost more than the arithmetic."""
 
-import ctypes
 import os
 import sys
 from collections import OrderedDict, deque
@@ -21,7 +20,6 @@ _ALIGNMENT = 64  # what JAX needs to take an array without a copy
 _LOOKS = 16  # at blocks that are in use, before a new one is made
 _LEAST_ALLOWANCE = 32 << 20
 _SIZES_REMEMBERED = 256
-_FREED_BETWEEN_TRIMS = 512 << 20
 
 
 class Block(Protocol):
@@ -49,7 +47,7 @@ class Pool:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._tracked = self._freed = 0
+        self._tracked = 0
         self._allowance = _LEAST_ALLOWANCE  # beyond this, a new block pushes idle ones out
         self._pushed_out: deque[Key] = deque(maxlen=_SIZES_REMEMBERED)
         self._by_size: dict[Key, deque[Block]] = {}
@@ -83,7 +81,6 @@ class Pool:
         with self._lock:
             self._shrink_to(0)
             self._allowance = _LEAST_ALLOWANCE
-            self._trim()
 
     def lend(self, make: Callable[[int], Block], spec: TensorSpec) -> Any:
         """For backends: `block.lend(spec)` of an idle block, or of a new `make(spec.nbytes)`."""
@@ -117,14 +114,6 @@ class Pool:
             else:
                 self._by_age.move_to_end(block)
         self._shrink_to(self._limit - nbytes)
-        if self._freed >= _FREED_BETWEEN_TRIMS:
-            self._trim()
-
-    def _trim(self) -> None:
-        """Blocks that are freed late leave holes in glibc's heap, which stay resident."""
-        self._freed = 0
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(ctypes.c_size_t(0))
 
     def _shrink_to(self, nbytes: int) -> None:
         while self._tracked > nbytes:
@@ -136,7 +125,6 @@ class Pool:
         if not self._by_size[key]:
             del self._by_size[key]
         self._tracked -= key[1]
-        self._freed += key[1]
         return key
 
     def __repr__(self) -> str:
