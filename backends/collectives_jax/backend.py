@@ -64,7 +64,7 @@ def _upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Upl
 def _check_fits(shape: tuple[int, ...], sharding: Sharding) -> None:
     try:
         sharding.shard_shape(shape)
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, AssertionError) as error:  # it depends on the release
         raise ArgumentError(
             f"a result of shape {shape} cannot be laid out as {sharding}. Name a sharding that "
             "divides it evenly, or one device."

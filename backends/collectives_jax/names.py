@@ -4,11 +4,15 @@ from functools import lru_cache
 from typing import Any
 
 import jax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from collectives import ArgumentError, Device, UnsupportedError
 
 TRACED = Device("jax", "traced")
+# Later releases deprecate the class.
+_on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 
 
 def our_device(device: Any) -> Device:
@@ -29,11 +33,9 @@ def device_for(sharding: Sharding) -> Device:
 
 @lru_cache(maxsize=1024)
 def sharding_for(device: Device) -> Sharding:
-    return (
-        device.handle
-        if isinstance(device.handle, Sharding)
-        else SingleDeviceSharding(jax_device(device))
-    )
+    if isinstance(device.handle, Sharding):
+        return device.handle
+    return _on_one_device(jax_device(device))
 
 
 def jax_device(device: Device) -> Any:
