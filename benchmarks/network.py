@@ -99,7 +99,7 @@ def cases(world, raw):
 def measure(world, raw):
     rows = []
     for name, contenders in cases(world, raw):
-        ours, theirs = race(contenders, 0.7, agree=partial(world.all_reduce, op="max")).values()
+        ours, theirs = race(contenders, 1.2, agree=partial(world.all_reduce, op="max")).values()
         rows.append((name, timed(ours), timed(theirs), f"{theirs.median / ours.median:.3g}×"))
     if world.is_main:
         title = f"{world.transport}, {world.size} processes, float32"

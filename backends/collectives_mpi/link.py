@@ -30,7 +30,6 @@ _closed: set["MpiLink"] = set()
 
 class MpiLink(Link):
     frame_bytes = 32 << 10  # only the part that is used travels
-    round_bytes = 2 << 20
 
     def __init__(self, comm: MPI.Intracomm, local_rank: int | None = None) -> None:
         super().__init__(comm.rank, comm.size, local_rank)
