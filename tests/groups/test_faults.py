@@ -38,6 +38,10 @@ def forever(world, length=500_000):
         world.all_reduce(x, out=x)
 
 
+def is_inside(function, frame):
+    return any(each.f_code.co_name == function for each, _ in traceback.walk_stack(frame))
+
+
 def signal_self_soon(number, seconds=0.05):
     threading.Timer(seconds, os.kill, (os.getpid(), number)).start()
 
@@ -170,9 +174,8 @@ def test_a_bad_argument_is_reported_from_the_rank_that_passed_it(transport):
 
 def test_a_signal_handler_cannot_take_the_place_of_the_call_that_it_interrupts(tmp_path):
     def run(world):
-        def handle(*_):
-            frames = traceback.extract_stack()
-            if any(frame.name == "share" for frame in frames) and not refused.exists():
+        def handle(number, frame):
+            if is_inside("share", frame) and not refused.exists():
                 refused.write_text(str(error_of(lambda: world.all_reduce(100))))
 
         refused = tmp_path / "refused"
@@ -201,3 +204,41 @@ def test_exiting_with_status_0_is_no_failure():
         return None
 
     assert collectives.launch(run, 3, "threads", DEADLINE) == [None, 7, None]
+
+
+def test_ctrl_c_ends_a_wait_and_tells_the_peers(tmp_path):
+    def run(world):
+        if world.rank == 1:
+            return witness(tmp_path, world, lambda: world.recv(0))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def interrupt_once_inside():
+            wait_until(
+                lambda: is_inside("share", sys._current_frames()[threading.main_thread().ident])
+            )
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt_once_inside).start()
+        error_of(world.barrier, KeyboardInterrupt)
+        return None
+
+    collectives.launch(run, 2, "shm", timeout=None)
+    assert_all_blame(tmp_path, 2, 0, "rank 0 failed with KeyboardInterrupt")
+
+
+def test_a_rank_that_is_killed_mid_message(tmp_path):
+    def run(world):
+        def relay():
+            while True:
+                x = np.zeros(10**6) if world.is_main else world.recv(world.rank - 1)
+                if world.rank < 2:
+                    world.send(x, world.rank + 1)
+
+        world.barrier()
+        if world.rank == 1:
+            signal_self_soon(signal.SIGKILL)
+        witness(tmp_path, world, relay)
+
+    with pytest.raises(PeerError, match="rank 1 was killed"):
+        collectives.launch(run, 3, "shm", timeout=None)
+    assert_all_blame(tmp_path, 3, 1, "died")

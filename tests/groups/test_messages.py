@@ -3,7 +3,16 @@ import pytest
 
 import collectives
 from collectives import ArgumentError, MismatchError, OutOfRangeError, UnsupportedError
-from tests.groups.ranks import DEADLINE, LARGE, MIXED, assert_same, assert_usable, error_of, values
+from tests.groups.ranks import (
+    DEADLINE,
+    LARGE,
+    MIXED,
+    assert_same,
+    assert_usable,
+    error_of,
+    values,
+    wait_until,
+)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 2), (700,), (300, 401), (LARGE,)])
@@ -125,3 +134,17 @@ def test_a_bad_value_reaches_the_receiver_as_an_error(ranks):
             return world.recv(0), [(call.operation, call.received) for call in calls]
 
     assert ranks(2).run(check) == [None, (3, [("recv", 8)])]
+
+
+def test_a_new_tag_at_every_step_leaves_nothing_behind():
+    def run(world):
+        for step in range(200):
+            call = (
+                world.send(step, 1, step, async_op=True)
+                if world.is_main
+                else world.recv(0, step, async_op=True)
+            )
+            assert call.result(DEADLINE) == (None if world.is_main else step)
+        wait_until(lambda: not world._lanes._of_messages and not world._lanes.unheard)
+
+    collectives.launch(run, 2, timeout=DEADLINE)

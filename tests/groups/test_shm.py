@@ -1,6 +1,7 @@
 """Meeting at a path, and what a segment holds. Most of these ranks are threads."""
 
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -123,6 +124,16 @@ def test_too_little_space_is_an_error_at_the_start():
             print(error)
     """
     assert "there is no space for" in run_python(script).stdout
+
+
+def test_running_out_of_descriptors_says_so():
+    def run(world):
+        if world.rank == 1:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+        return str(error_of(lambda: [world.split(0) for _ in range(40)]))
+
+    for message in collectives.launch(run, 2, "shm", DEADLINE):
+        assert "ulimit -n" in message
 
 
 def test_a_platform_without_it_says_so(tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import signal
@@ -84,19 +85,25 @@ def test_a_kill_at_a_random_moment(seed, tmp_path, monkeypatch):
                 mixed_call(world, chance)
 
         chance = random.Random(seed)
-        world.barrier()
+        pids = world.all_gather(os.getpid(), stack=True).tolist()
         start = time.monotonic()
         if world.rank == victim:
             signal_self_soon(signal.SIGKILL, delay)
         assert error_of(calls, PeerError).ranks == (victim,)
-        (tmp_path / f"{world.rank}.seen").write_text(f"{time.monotonic() - start - delay}")
+        (tmp_path / f"{world.rank}.seen").write_text(
+            json.dumps([time.monotonic() - start - delay, pids])
+        )
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(PeerError, match=f"rank {victim} was killed"):
         collectives.launch(run, size, "shm", timeout=None)
     left = list(tmp_path.iterdir())
     assert {path.name for path in left} == {f"{r}.seen" for r in range(size) if r != victim}
-    print("noticed after", max(float(path.read_text()) for path in left))
+    seconds, pids = max(json.loads(path.read_text()) for path in left)
+    print(f"noticed after {seconds:.3f} s")
+    assert seconds < 10
+    # A segment has no name, so only a process could keep one.
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
 def test_a_payload_past_two_gibibytes():

@@ -59,8 +59,10 @@ class Tally:
         results = []
         for index, places in zip(self.numbers, self._number_places):
             leaf, values = call.leaves[index], [notes[rank].numbers[at] for rank, at in places]
-            folded = leaf.op and fold_numbers(leaf.op, values, leaf.dtype, weights)
-            results.append(values[self._source] if folded is None else folded)
+            if leaf.op:
+                results.append(fold_numbers(leaf.op, values, leaf.dtype, weights))
+            else:
+                results.append(values[self._source])
         return weights, results
 
     def _check_flag(self, leaf: int, places: list[tuple[int, int]], notes: Sequence[Note]) -> None:

@@ -144,7 +144,7 @@ class Landing:
     @cached_property
     def _as_call(self) -> tuple[Call, list[Tensor]]:
         """This rank's side in the terms of `Outputs`, with a stand-in for the other ranks."""
-        own = [(spec,) for spec in self._sources] or [()] * len(self.specs)
+        own = [self._sources[place : place + 1] for place in range(len(self.specs))]
         leaves = (
             Leaf((*its, _ELSEWHERE), (spec,), spec.dtype) for its, spec in zip(own, self.specs)
         )

@@ -2,7 +2,8 @@
 
 Collectives go in rounds: each rank fills its slot, all meet at a barrier, and each reads the
 others' slots. A slot is filled again two rounds later, by when every rank has passed the barrier
-between, and so has finished reading it. Messages go through two boxes for each pair of ranks.
+between, and so has finished reading it. (A fold between two ranks has a quicker way with its slots,
+in `native/pair.h`.) Messages go through two boxes for each pair of ranks.
 """
 
 import hashlib
@@ -111,8 +112,8 @@ class SharedLink(Link, FoldsPairs):
         segment, step = self._segment or self._refuse(), self._layout.box
         filled, emptied = self._layout.boxes(self.rank, peer)
         counters, neighbours = segment.counters, self._neighbours or self._refuse()
-        closed = counters.load(ALARM) or counters.load(self._layout.closed(peer))
-        if closed or neighbours.gone(self._world[peer]):  # or it would seem to have been sent
+        ended = counters.load(ALARM) or counters.load(self._layout.closed(peer))
+        if ended or neighbours.gone(self._world[peer]):  # or it would seem to have been sent
             self._check(segment, [peer], [peer])
         for start in range(0, array.size, step):
             part, turn = array[start : start + step], self._sent[peer]

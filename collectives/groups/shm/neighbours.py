@@ -13,6 +13,10 @@ from collections.abc import Iterable
 
 from collectives.core.errors import UnsupportedError
 
+TOO_MANY_FILES = (
+    "this process has too many open files. Close the groups that are done with, or raise the "
+    "limit, as with ulimit -n."
+)
 _PATIENCE_MS = 20
 
 
@@ -62,10 +66,7 @@ def receive(source: socket.socket, most_descriptors: int) -> tuple[bytes, list[i
     if flags & socket.MSG_CTRUNC and len(descriptors) < most_descriptors:
         for descriptor in descriptors:
             os.close(descriptor)
-        raise UnsupportedError(
-            "this process has too many open files. Close the groups that are done with, or raise "
-            "the limit, as with ulimit -n."
-        )
+        raise UnsupportedError(TOO_MANY_FILES)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return message, descriptors

@@ -1,5 +1,6 @@
 """The memory that a group shares. It has no name, so it is gone with the last process to map it."""
 
+import errno
 import fcntl
 import mmap
 import os
@@ -10,6 +11,7 @@ import numpy as np
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError, UnsupportedError
 from collectives.groups.agreeing.frames import aligned
+from collectives.groups.shm.neighbours import TOO_MANY_FILES
 
 ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
 EPITAPH_BYTES = 2048
@@ -56,11 +58,17 @@ def create(size: int) -> int:
     except OSError as error:
         if descriptor >= 0:
             os.close(descriptor)
-        raise UnsupportedError(
-            f"there is no space for {nbytes:,} bytes of shared memory: {error}. Free some memory, "
-            "raise the process's limits, or use the transport 'gloo'."
-        ) from error
+        raise _lack_of_room(error, nbytes) from error
     return descriptor
+
+
+def _lack_of_room(error: OSError, nbytes: int) -> UnsupportedError:
+    if error.errno == errno.EMFILE:
+        return UnsupportedError(TOO_MANY_FILES)
+    return UnsupportedError(
+        f"there is no space for {nbytes:,} bytes of shared memory: {error}. Free some memory, "
+        "raise the process's limits, or use the transport 'gloo'."
+    )
 
 
 class Segment:
@@ -73,6 +81,8 @@ class Segment:
             if not sealed or os.fstat(descriptor).st_size != layout.nbytes:
                 raise PeerError(f"rank {maker} made a segment of another layout.", [maker])
             memory = mmap.mmap(descriptor, layout.nbytes)
+        except OSError as error:
+            raise _lack_of_room(error, layout.nbytes) from error
         finally:
             os.close(descriptor)
         self.counters = native.Counters(memory, layout.counters, rank, size)
