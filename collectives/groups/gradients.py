@@ -1,5 +1,6 @@
 """Gradients across ranks. Backward makes calls of its own, so it is differentiable in turn."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -7,13 +8,14 @@ from collectives.calls.gradients import NONLINEAR, adjoint_request, share_of_mea
 from collectives.core.call import Leaf, row_of
 from collectives.core.dtypes import accumulator
 from collectives.core.errors import GradientError
+from collectives.core.numbers import PYTHON
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request
 from collectives.core.rules import piece_shape
 from collectives.core.specs import Tensor, TensorSpec
 from collectives.core.weights import Weights
 from collectives.groups.agreeing.agreement import Agreement
-from collectives.groups.agreeing.offers import Given, Terms, survey
+from collectives.groups.agreeing.offers import Given, Terms, refuse_traced, survey
 from collectives.groups.moving.landing import Landing
 from collectives.plugins.backend import Backend
 from collectives.plugins.local import Autograd, Local
@@ -105,7 +107,9 @@ class Recording:
     ) -> list[Tensor | None]:
         local = self._local
         if self._replicated:
-            received = list(map(self._own_part, self._leaves, replicate(caller, gradients)))
+            if any(registry.describe(each).needs_gradient for each in gradients):
+                gradients = replicate(caller, gradients)  # for a gradient of the gradient
+            received = list(map(self._own_part, self._leaves, gradients))
         else:
             received = self._adjoint(caller, number, gradients)
         if not self._gives:
@@ -133,17 +137,16 @@ class Recording:
         return list(map(self._local.cast, saved, dtypes))
 
     def _adjoint(self, caller: Caller, number: int, gradients: list[Tensor]) -> list[Tensor]:
-        """Leaves whose adjoints take the same arguments share a call."""
+        """Leaves share a call if their adjoints take the same arguments on every rank."""
         batches: dict[Request, list[int]] = {}
         for index, leaf in enumerate(self._leaves):
-            request = adjoint_request(self._call, leaf, ())
+            batches.setdefault(adjoint_request(self._call, leaf, ()), []).append(index)
+        route = "emulated" if self._route == "emulated" else "auto"
+        received: dict[int, Tensor] = {}
+        for shared, indices in batches.items():
+            request = shared._replace(root=self._call.root, route=route)
             if request.sizes and row_of(self._call).splits:
                 request = request._replace(sizes=(request.sizes[self._rank],))
-            request = request._replace(root=self._call.root)
-            request = request._replace(route="emulated") if self._route == "emulated" else request
-            batches.setdefault(request, []).append(index)
-        received: dict[int, Tensor] = {}
-        for request, indices in batches.items():
             batch = [gradients[index] for index in indices]
             results = _call_on(caller, Terms(request, follows=number), batch)
             received |= zip(indices, results)
@@ -170,21 +173,51 @@ def _unused(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]
     return []
 
 
-def replicate(caller: Caller, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of the tensors that need a gradient, tied to a backward that sums over the ranks."""
-    results, specs, _ = survey(list(tensors), "x")
+def replicate(caller: Caller, x: Any) -> Any:
+    """A copy of `x`, tied to a backward that sums over the ranks."""
+    tensors, specs, structure = survey(x, "x")
+    refuse_traced(specs)
+    if structure is None:
+        return _replicate(caller, tensors, specs, [None])[0] if tensors else None
+    from collectives.calls import trees  # optree is slow to import
+
+    paths = list(trees.paths_of(structure).leaves)
+    return trees.unflatten(structure, _replicate(caller, tensors, specs, paths), like=x)
+
+
+def _replicate(
+    caller: Caller, tensors: list[Tensor], specs: Sequence[TensorSpec], paths: Sequence[Any]
+) -> list[Tensor]:
+    """Another rank may hold the leaves in another order, so their gradients go by `paths`."""
+    results = [None if spec.needs_gradient else _copy(x, spec) for x, spec in zip(tensors, specs)]
     places = [place for place, spec in enumerate(specs) if spec.needs_gradient]
     if not places:
         return results
-    local, autograd = _tools(registry.catalog.backends, [specs[place] for place in places])
+    _, autograd = _tools(registry.catalog.backends, [specs[place] for place in places])
     request = Request("all_reduce", op=ReduceOp.SUM)
     terms = Terms(request, grad="replicated", follows=-caller.count_replicate())
+    keys = [paths[place] for place in places]
+
+    def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+        if keys == [None]:  # a plain tensor is quicker than a tree
+            return [caller.call(lambda: terms, gradients[0])]
+        return list(caller.call(lambda: terms, OrderedDict(zip(keys, gradients))).values())
+
     attached = autograd.attach(
-        [results[place] for place in places],
-        lambda: [local.copy(tensors[place], specs[place].device) for place in places],
-        lambda gradients, _: _call_on(caller, terms, gradients),
+        [tensors[place] for place in places],
+        lambda: [_copy(tensors[place], specs[place]) for place in places],
+        backward,
         [],
     )
     for place, tensor in zip(places, attached):
         results[place] = tensor
     return results
+
+
+def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    if spec.device is PYTHON:
+        return tensor
+    backend = registry.catalog.backends[spec.device.backend]
+    if backend.local:
+        return backend.local.copy(tensor, spec.device)
+    return backend.from_host(backend.to_host(tensor).copy(), spec.device)

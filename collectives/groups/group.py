@@ -7,12 +7,11 @@ from typing import Any, NoReturn, Self
 
 from collectives.calls.entry import entry_point
 from collectives.core.errors import ArgumentError, OutOfRangeError, PeerError, UnsupportedError
-from collectives.core.numbers import PYTHON
 from collectives.core.request import Request, parse_int, parse_list
-from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.core.specs import Device
 from collectives.groups import gradients
 from collectives.groups.agreeing.agreement import require_equal
-from collectives.groups.agreeing.offers import DefaultDevice, Terms, refuse_traced, survey
+from collectives.groups.agreeing.offers import DefaultDevice, Terms, survey
 from collectives.groups.connection import DEFAULT_TIMEOUT, Connection, parse_timeout
 from collectives.groups.lanes import Lanes
 from collectives.groups.messages import Messages
@@ -146,17 +145,7 @@ class Group(Operations):
 
         It goes where a value that all ranks hold enters work that is split among them.
         """
-        tensors, specs, structure = survey(x, "x")
-        refuse_traced(specs)
-        tied = gradients.replicate(self._session, tensors)
-        leaves = [
-            each if spec.needs_gradient else _copy(each, spec) for each, spec in zip(tied, specs)
-        ]
-        if structure is None:
-            return leaves[0] if leaves else None
-        from collectives.calls.trees import unflatten  # optree is slow to import
-
-        return unflatten(structure, leaves, like=x)
+        return gradients.replicate(self._session, x)
 
     @entry_point
     def synchronize(self, x: Any = None) -> None:
@@ -278,15 +267,6 @@ class Group(Operations):
             group._lanes.close()
             unheard += [each for each in group._lanes.take_errors() if not isinstance(each, echoes)]
         return unheard
-
-
-def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
-    if spec.device is PYTHON:
-        return tensor
-    backend = registry.catalog.backends[spec.device.backend]
-    if backend.local:
-        return backend.local.copy(tensor, spec.device)
-    return backend.from_host(backend.to_host(tensor).copy(), spec.device)
 
 
 def _raise_first(unheard: list[BaseException]) -> None:

@@ -1,5 +1,7 @@
 """Each rank compares its gradient with that of the same computation done whole, in one process."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 
@@ -113,6 +115,23 @@ def test_backward_is_differentiable(ranks, name):
     ranks(3).run(check)
 
 
+def test_the_backward_of_a_replicated_loss_is_differentiable(ranks):
+    def check(world):
+        from torch.autograd import grad
+
+        def second_order(x, y):
+            (first,) = grad(_loss(y, 0), x, create_graph=True)
+            return grad(first.square().sum(), x)[0]
+
+        x, same_x = leaf(0, 4), leaf(0, 4)
+        whole = sum((x * leaf(rank + 1, 4).detach()).tanh() for rank in range(3))
+        part = (world.replicate(same_x) * leaf(world.rank + 1, 4).detach()).tanh()
+        total = world.all_reduce(part, grad="replicated")
+        assert_close(second_order(same_x, total), second_order(x, whole))
+
+    ranks(3).run(check)
+
+
 def test_a_megatron_mlp_has_the_unsharded_gradients(ranks):
     def check(world):
         x, up, down = leaf(0, (5, 4)), leaf(1, (4, 8)), leaf(2, (8, 4))
@@ -128,6 +147,40 @@ def test_a_megatron_mlp_has_the_unsharded_gradients(ranks):
         assert_close(same_x.grad, x.grad)
         assert_close(columns.grad, own(up.grad, 1))
         assert_close(rows.grad, own(down.grad, 0))
+
+    ranks(3).run(check)
+
+
+def test_leaves_whose_shares_are_alike_on_some_ranks_only(ranks):
+    def check(world):
+        import torch
+
+        def loss(ys, rank):
+            return sum(_loss(y, rank) for y in ys)
+
+        trees = [[leaf(7 * rank + length, length) for length in (4, 5, 7, 8)] for rank in range(3)]
+        own = [x.detach().requires_grad_() for x in trees[world.rank]]
+        for rank in range(3):
+            ys = [torch.cat([x.tensor_split(3)[rank] for x in xs]) for xs in zip(*trees)]
+            loss(ys, rank).backward()
+        loss(world.all_to_all(own), world.rank).backward()
+        for x, whole in zip(own, trees[world.rank]):
+            assert_close(x.grad, whole.grad)
+
+    ranks(3).run(check)
+
+
+def test_the_backward_of_replicate_matches_leaves_by_key(ranks):
+    def check(world):
+        keys = ["a", "b"] if world.rank else ["b", "a"]
+        tree = OrderedDict((key, leaf(0, 2)) for key in keys)
+        copies = world.replicate(tree)
+        (copies["a"] + 10 * copies["b"]).sum().backward()
+        assert (tree["a"].grad.tolist(), tree["b"].grad.tolist()) == ([3, 3], [30, 30])
+
+        tree[keys[0]].requires_grad_(False)
+        error = error_of(world.replicate(tree)[keys[1]].sum().backward, MismatchError)
+        assert "'a'" in str(error)
 
     ranks(3).run(check)
 
