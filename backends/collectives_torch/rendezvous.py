@@ -96,10 +96,10 @@ class RollCall:
         raise Link.missing(absent, self.timeout)
 
     def _take_seat(self) -> None:
-        self.store, size = self._await_notice()
+        self.store, size, claims = self._await_notice()
         if size != self.size:
             complaint = f"rank {self.rank} passed size={self.size}, but rank 0 passed size={size}."
-        elif self.store.add(f"seat/{self.rank}", 1) > 1:
+        elif claims > 1:
             complaint = f"two processes passed rank={self.rank}. Give each a rank of its own."
         else:
             return
@@ -107,8 +107,8 @@ class RollCall:
             self.store.set("complaint", complaint)
         raise MismatchError(complaint)
 
-    def _await_notice(self) -> tuple[Store, int]:
-        """This meeting's part of the store, and the size that rank 0 passed."""
+    def _await_notice(self) -> tuple[Store, int, int]:
+        """This meeting's part of the store, rank 0's size, and how many have claimed this rank."""
         store, problem = None, ""
         for _ in self._polls():
             try:
@@ -118,7 +118,8 @@ class RollCall:
                 if store.check([_NOTICE]):
                     token, size, tickets = store.get(_NOTICE).decode().split()
                     if int(tickets) >= ticket:
-                        return PrefixStore(f"collectives/{token}", store), int(size)
+                        part = PrefixStore(f"collectives/{token}", store)
+                        return part, int(size), part.add(f"seat/{self.rank}", 1)
             except (OSError, RuntimeError) as error:  # none is served yet, or one has just ended
                 store, problem = None, f" The last attempt: {error}".splitlines()[0]
         raise PeerError(f"{Link.missing([0], self.timeout)}{problem}", [0])

@@ -31,12 +31,9 @@ class Gloo(Transport):
         where = meeting.address, meeting.port
         reach = partial(dial if meeting.rank else serve, *where)
         roll = RollCall(reach, meeting.rank, meeting.size, meeting.timeout)
-        own = (
-            partial(_device_towards, *where)
-            if meeting.rank
-            else partial(_device, hostname=where[0])
-        )
-        return self._meet(roll, own)
+        if meeting.rank == 0:
+            return self._meet(roll, partial(_device, hostname=meeting.address))
+        return self._meet(roll, partial(_device_towards, *where))
 
     def from_environment(self, timeout: float | None) -> Link | None:
         if not all(map(os.environ.get, _LAUNCH_VARIABLES)):
@@ -53,9 +50,8 @@ class Gloo(Transport):
 
         where = os.environ["MASTER_ADDR"], port
         serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        roll = RollCall(
-            partial(serve_as_torch_does if serves else dial, *where), rank, size, timeout
-        )
+        reach = partial(serve_as_torch_does if serves else dial, *where)
+        roll = RollCall(reach, rank, size, timeout)
         link = self._meet(roll, _named_device() or partial(_device_towards, *where))
         if local_rank is not None:
             link.local_rank = local_rank
@@ -87,17 +83,21 @@ class Gloo(Transport):
         except OSError as error:
             raise ArgumentError(f"the ranks cannot meet at {meeting.address}: {error}.") from None
         roll = RollCall(partial(FileStore, path, -1), meeting.rank, meeting.size, meeting.timeout)
-        return self._meet(roll, partial(_device, hostname="127.0.0.1"), path)
+        link = self._meet(roll, partial(_device, hostname="127.0.0.1"))
+        if link.store is None:  # only now, since a store writes to its file as it is dropped
+            if meeting.rank == 0:
+                with contextlib.suppress(OSError):
+                    os.remove(path)
+            with link.starting():
+                link.share(1, meeting.timeout)
+        return link
 
-    def _meet(self, roll: "RollCall", device: Callable[[], Any], file: str | None = None) -> Link:
+    def _meet(self, roll: "RollCall", device: Callable[[], Any]) -> "GlooLink":
         with roll:
             link = self._link_type()(roll.rank, roll.size, roll, device, roll.timeout)
             if any(link.gpus):
                 link.store = roll.store
                 return link
-        if file and roll.rank == 0:
-            with contextlib.suppress(OSError):
-                os.remove(file)
         with link.starting():  # a rank must not start its next meeting in a store that is going
             link.share(1, roll.timeout)
         return link

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import traceback
 
 from collectives.calls.entry import entry_point
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
@@ -54,7 +55,7 @@ def _from_environment(name: str, timeout: float | None) -> Group:
             if link := transport.from_environment(timeout):
                 return _kept(settle(link, transport, name, timeout))
         environment.refuse_unjoined_launch(name)
-    return Group(ThreadLink(Hub(1), 0), "threads", timeout)
+    return _kept(Group(ThreadLink(Hub(1), 0), "threads", timeout))
 
 
 @entry_point
@@ -136,4 +137,6 @@ def _close_worlds() -> None:
     uncaught = getattr(sys, "last_value", None)
     for process, world in reversed(_open_worlds):
         if process == os.getpid():
-            world._leave(uncaught)
+            unheard = world._leave(uncaught)
+            if unheard and uncaught is None:  # of a non-blocking call that nobody waited for
+                traceback.print_exception(unheard[0])

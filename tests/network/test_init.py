@@ -16,6 +16,7 @@ from tests.network.processes import (
     state,
     under_torchrun,
 )
+from tests.support.scripts import run_python
 
 ON_ONE_MACHINE = {"torchrun": "gloo", "mpiexec": "mpi"}
 TORCH_ALONE = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -94,6 +95,11 @@ def test_an_mpi_that_is_not_the_launchers_is_refused(processes, port):
     (error,) = processes(1).attempt(join)
     assert isinstance(error, UnsupportedError)
     assert "the same MPI library as the launcher" in str(error)
+
+
+def test_an_error_that_nobody_waited_for_is_printed_at_exit():
+    source = "import collectives; collectives.init().all_reduce(1, 'median', async_op=True)"
+    assert "median" in run_python(source).stderr.splitlines()[-1]
 
 
 def test_under_launch_it_gives_the_ranks_world():
