@@ -34,10 +34,8 @@ def _tools(backends: Mapping[str, Backend], specs: Sequence[TensorSpec]) -> tupl
     names = sorted({spec.device.backend for spec in specs})
     local, autograd = backends[names[0]].local, backends[names[0]].autograd
     if len(names) > 1 or not local or not autograd:
-        raise GradientError(
-            f"a gradient is needed, but cannot flow through {' and '.join(names)} on this rank. "
-            + _WAY_OUT
-        )
+        way = f"between {' and '.join(names)}" if names[1:] else f"through {names[0]}"
+        raise GradientError(f"a gradient is needed, but cannot flow {way}. {_WAY_OUT}")
     return local, autograd
 
 

@@ -18,6 +18,7 @@ from collectives.groups.messages import Messages
 from collectives.groups.moving.trades import ByPeer, Trade
 from collectives.groups.operations import Operations, optional_device
 from collectives.groups.session import Session
+from collectives.groups.snapshots import with_containers_now
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link
@@ -118,8 +119,10 @@ class Group(Operations):
     def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Give `x` to the `recv` of `dst` that has this tag. It may block until then."""
         dst, tag = self._peer(dst, "dst"), _tag(tag)
-        lane, work = self._lanes.to(dst), partial(self._messages.send, x, dst, tag)
-        return lane.submit("send", work) if async_op else lane.run(work)
+        lane, send = self._lanes.to(dst), self._messages.send
+        if async_op:
+            return lane.submit("send", with_containers_now(lambda x, _: send(x, dst, tag), x, None))
+        return lane.run(send, x, dst, tag)
 
     @entry_point
     def recv(
@@ -127,9 +130,11 @@ class Group(Operations):
     ) -> Any:
         """The oldest value that `src` has sent with this tag, whatever its shape and keys."""
         src, tag = self._peer(src, "src"), _tag(tag)
-        work = partial(self._messages.recv, out, src, tag, optional_device(device))
         lane = self._lanes.coming_from(src, tag)
-        return lane.submit("recv", work) if async_op else lane.run(work)
+        recv = partial(self._messages.recv, src, tag, optional_device(device))
+        if async_op:
+            return lane.submit("recv", with_containers_now(lambda _, out: recv(out), None, out))
+        return lane.run(recv, out)
 
     def _peer(self, value: Any, name: str) -> int:
         peer = parse_int(value, name)

@@ -111,13 +111,13 @@ class Lane:
         finally:
             inside.discard(thread)
 
-    def submit(self, name: str, work: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+    def submit(self, name: str, work: Callable[[], Any]) -> "Future[Any]":
         """Have the work done in the background. `name` is for its errors."""
         future, as_caller = _Future(self._lanes), _as_caller()
 
         def job() -> Any:
             try:
-                return as_caller(lambda: work(*arguments))
+                return as_caller(work)
             except CollectiveError as error:
                 add_context(error, name)
                 raise

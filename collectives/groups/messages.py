@@ -119,7 +119,7 @@ class Messages:
 
         return tell
 
-    def recv(self, out: Any, peer: int, tag: int, device: Device | None) -> Any:
+    def recv(self, peer: int, tag: int, device: Device | None, out: Any) -> Any:
         start, terms = perf_counter(), _RECV._replace(device=device) if device else _RECV
         receipt = _Receipt(Given(self._offers, terms, None, out, True), self._arrivals)
         inbox = self._inboxes.get(peer)

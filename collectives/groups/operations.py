@@ -1,6 +1,7 @@
 """The collective operations as one rank calls them. `Group` adds who the ranks are."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from collectives.calls.entry import entry_point
@@ -11,6 +12,7 @@ from collectives.core.request import Request, parse_int, parse_route, parse_size
 from collectives.core.specs import Device
 from collectives.groups.agreeing.offers import Terms
 from collectives.groups.session import Session
+from collectives.groups.snapshots import terms_now, with_containers_now
 from collectives.plugins.devices import parse_device
 
 
@@ -18,7 +20,7 @@ class Operations:
     """Each takes this rank's tensor, tree or Python number, and means what it does on a list.
 
     All take `out`, `dtype` and `route` as the list operations do. With `async_op=True` they return
-    a `concurrent.futures.Future` at once; leave `x` and `out` alone until it is done.
+    a `concurrent.futures.Future` at once; leave the tensors alone until it is done.
     """
 
     _session: Session
@@ -26,7 +28,8 @@ class Operations:
     def _call(self, name: str, terms: Callable[[], Terms], x: Any, out: Any, async_op: bool) -> Any:
         session = self._session
         if async_op:
-            return session.lane.submit(name, session.run, terms, x, out, False)
+            run = partial(session.run, terms_now(terms), blocking=False)
+            return session.lane.submit(name, with_containers_now(run, x, out))
         return session.lane.run(session.run, terms, x, out, True)
 
     @entry_point

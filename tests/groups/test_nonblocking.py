@@ -63,6 +63,34 @@ def test_an_error_reaches_whoever_waits_and_later_calls_go_on(ranks):
     ranks(2).run(check)
 
 
+def test_containers_may_be_reused_as_soon_as_a_call_is_issued(ranks):
+    def check(world):
+        if world.rank == 1:  # so that none of rank 0's calls can have run yet
+            world.recv(0, tag=9)
+        world.barrier(async_op=True)
+        xs, bucket, sizes, state = [np.full(2, n) for n in range(4)], [], [2, 0], {"n": 1}
+        for x in xs:
+            bucket.append(x)
+            if len(bucket) == 2:
+                last = world.all_reduce(bucket, out=bucket, async_op=True)
+                bucket.clear()
+        share = world.reduce_scatter(np.ones(2), sizes=sizes, async_op=True)
+        sizes.reverse()
+        world.all_reduce(state, out=state, async_op=True)
+        if world.is_main:
+            message = {}
+            for message["step"] in range(3):
+                world.send(message, 1, async_op=True)
+            world.send(0, 1, tag=9)
+        else:
+            assert [world.recv(0)["step"] for _ in range(3)] == [0, 1, 2]
+        world.synchronize()
+        assert [x[0] for x in xs] == [0, 2, 4, 6] and last.result() is bucket
+        assert len(share.result()) == [2, 0][world.rank] and state == {"n": 2}
+
+    ranks(2).run(check)
+
+
 def test_a_callback_may_make_calls(ranks):
     def check(world):
         totals, done = [], threading.Event()

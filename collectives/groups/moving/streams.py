@@ -22,6 +22,7 @@ Weighing: TypeAlias = Weights | None
 Limit: TypeAlias = float | None
 
 _BUCKET_BYTES = 4 << 20
+_HALVED_BYTES = 4 << 20
 _Cuts = list[tuple[int, tuple[Any, ...]]]  # leaves, and an index into this rank's array of each
 _Addressed = list[tuple[Array, list[int]]]  # bytes, and the peers that they go to or come from
 _NOTHING = np.empty(0, BYTE)
@@ -60,13 +61,22 @@ class Stream:
         for batch in _batches(call.leaves):
             leaf = call.leaves[batch[0]]
             if flows := _flows(call, batch, link.rank, senders):
-                sliced = link.size > 2 and not row_of(call).splits
-                kind = _Move if leaf.op is None else _SlicedFold if sliced else _Fold
+                kind = _Move if leaf.op is None else _way_to_fold(link, call, flows[0].nbytes)
                 self._stages.append(kind(link, flows, leaf, call.weighted))
 
     def run(self, sources: Arrays, targets: Arrays, weights: Weighing, timeout: Limit) -> None:
         for stage in self._stages:
             stage.run(sources, targets, weights, timeout)
+
+
+def _way_to_fold(link: Link, call: Call, nbytes: int) -> "type[_Stage]":
+    if row_of(call).splits or link.size == 1:
+        return _Fold
+    # Two ranks send as much either way. Halving the arithmetic pays for the second phase only if
+    # there is much of it, and never beats a compiled loop.
+    large = call.operation == "all_reduce" and nbytes >= _HALVED_BYTES
+    sliced = link.size > 2 or (large and not isinstance(link, FoldsPairs))
+    return _SlicedFold if sliced else _Fold
 
 
 def _batches(leaves: Sequence[Leaf]) -> Iterator[list[int]]:
