@@ -130,8 +130,9 @@ class JaxBackend(Backend):
             _check_fits(spec.shape, sharding_for(spec.device))
         if spec.dtype in WIDE_DTYPES and not jax.enable_x64.value:
             raise UnsupportedError(
-                f"JAX would narrow {spec.dtype} to 32 bits. Turn on jax_enable_x64, or pass "
-                f'dtype="{jax.dtypes.canonicalize_dtype(spec.dtype)}" if narrowing is the aim.'
+                f"JAX would narrow {spec.dtype} to 32 bits. Turn on jax_enable_x64. If narrowing "
+                "is the aim, cast first, or give a collective "
+                f'dtype="{jax.dtypes.canonicalize_dtype(spec.dtype)}".'
             )
 
     def synchronize(self, device: Device) -> None:

@@ -55,8 +55,9 @@ def _check_readable(tensor: torch.Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedError("it is not initialised yet. Run its module once first.")
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            inner = ".to_local()" if hasattr(kind, "to_local") else "the tensor in it"
             raise UnsupportedError(
-                f"it is a {kind.__name__}, which is not plain memory. Pass the tensor in it."
+                f"it is a {kind.__name__}, which is not plain memory. Pass {inner}."
             )
     if tensor.is_nested:
         raise UnsupportedError("it is a nested tensor. Pass its parts, from .unbind().")

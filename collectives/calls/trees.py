@@ -146,10 +146,13 @@ def match(
                     f"{names[has]} is {what}, but {names[1 - has]} is {_in_words(both[1 - has])}. "
                     "Pass tensors for both, or trees with the same keys."
                 )
-            raise MismatchError(
-                f"{names[has]} has {what} at {path_text(path)}, but {names[1 - has]} does not. "
-                "The trees must have the same keys."
-            )
+            found = f"{names[has]} has {what} at {path_text(path)}, but {names[1 - has]}"
+            if path in (theirs, ours)[has].nones:
+                raise MismatchError(
+                    f"{found} has None there. Pass None in both or in neither, as with zeros for "
+                    "the gradient of an unused parameter."
+                )
+            raise MismatchError(f"{found} does not. The trees must have the same keys.")
 
     require(ours.leaves, theirs.leaves, 0, "a value")
     require(theirs.leaves, ours.leaves, 1, "a value")

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -77,14 +77,16 @@ class Registry:
             return describer(value)
         if owner := self.wake().owner(value):
             return owner.describe(value)
-        if isinstance(value, list | tuple | Mapping):
-            raise UnsupportedError(f"it is a {type(value).__name__}, where one tensor belongs.")
-        name = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
-        raise UnsupportedError(
-            f"no backend takes the type {name}. The loaded ones are "
-            f"{', '.join(self.catalog.backends)}. Pass its tensors, in a dict or list if it has "
-            "several, or install a plugin for it." + self.failures()
+        kind = type(value)
+        if kind in (list, tuple) or isinstance(value, Mapping) or hasattr(kind, "_fields"):
+            article = "an" if kind.__name__[0] in "AEIOU" else "a"
+            raise UnsupportedError(f"it is {article} {kind.__name__}, where one tensor belongs.")
+        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+        advice = _instead_of(kind) or (
+            f"The loaded ones are {', '.join(self.catalog.backends)}. Pass its tensors, in a dict "
+            "or list if it has several, or install a plugin for it." + self.failures()
         )
+        raise UnsupportedError(f"no backend takes the type {name}. {advice}")
 
     def failures(self) -> str:
         """Sentences about the plugins that failed, for errors that these may be the cause of."""
@@ -210,6 +212,15 @@ def _import(plugin: Plugin) -> None:
 def _open(plugin: Plugin, source: object) -> None:
     hooks = Hooks(source)
     plugin.source, plugin.framework, plugin.hooks = source, hooks.framework(), hooks
+
+
+def _instead_of(kind: type) -> str | None:
+    """What to pass for the usual things that are neither tensors nor trees."""
+    if issubclass(kind, str | bytes):
+        return "Leave it out, or pass its bytes as a uint8 array."
+    if issubclass(kind, list | tuple | Iterator | ValuesView):  # a torch.Size, or parameters()
+        return "Make a plain list of it."
+    return "Pass its state_dict()." if hasattr(kind, "state_dict") else None
 
 
 def _framework_imported(plugin: Plugin) -> bool:

@@ -155,7 +155,7 @@ def test_64_bit_data_is_never_narrowed_even_by_a_cached_plan(dtype):
     with jax.enable_x64(True):
         _, wide = dispatch.broadcast(source, ["numpy", "jax:cpu:0"])
         assert wide.tolist() == [2**40 + 7]
-    with pytest.raises(CollectiveError, match=r"member 1: .*jax_enable_x64"):
+    with pytest.raises(CollectiveError, match=r"member 1: .*jax_enable_x64.*cast first"):
         dispatch.broadcast(source, ["numpy", "jax:cpu:0"])
     with pytest.raises(CollectiveError, match="jax_enable_x64"):
         collectives.empty(1, dtype, "jax:cpu:0")

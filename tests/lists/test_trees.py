@@ -222,7 +222,7 @@ GOOD = {"a": np.zeros(2), "z": {"w": np.zeros(3)}}
         ({"a": np.ones(2), "z": {}}, r"member 0 has a value at \['z'\]\['w'\], but member 1"),
         ({**GOOD, "extra": 1}, r"member 1 has a value at \['extra'\], but member 0"),
         ({**GOOD, "extra": None}, r"member 1 has None at \['extra'\]"),
-        ({**GOOD, "z": {"w": None}}, r"member 0 has a value at \['z'\]\['w'\]"),
+        ({**GOOD, "z": {"w": None}}, r"a value at \['z'\]\['w'\], but member 1 has None there"),
         ({**GOOD, "z": np.ones(3)}, r"\['z'\]\['w'\]"),
         (np.ones(2), r"member 0 has a value at \['a'\]"),
         ({"a": np.ones(2), "z": {"w": np.ones(4)}}, r"\['z'\]\['w'\]: member 1 .*\(4,\).*\(3,\)"),
@@ -233,6 +233,32 @@ def test_mismatches_give_the_path_before_any_write(other, message):
     with pytest.raises(MismatchError, match=message):
         dispatch.all_reduce([GOOD, other], out=[GOOD, None])
     assert not GOOD["a"].any()
+
+
+def test_a_missing_gradient_is_named_on_either_member():
+    unused, used = {"w": None}, {"w": torch.ones(1)}
+    with pytest.raises(MismatchError, match=r"member 0 has None there.*zeros"):
+        dispatch.all_reduce([unused, used])
+    with pytest.raises(MismatchError, match=r"member 1 has None there.*zeros"):
+        dispatch.all_reduce([used, unused])
+
+
+MODEL = torch.nn.Linear(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("member", "advice"),
+    [
+        (MODEL, r"Linear. Pass its state_dict\(\)"),
+        (MODEL.parameters(), "generator. Make a plain list"),
+        (MODEL.state_dict().values(), "odict_values. Make a plain list"),
+        ({"shape": MODEL.weight.shape}, "torch.Size. Make a plain list"),
+        ({"param_names": ["weight"]}, "str. Leave it out, or pass its bytes"),
+    ],
+)
+def test_what_is_no_tree_is_refused_with_what_to_pass(member, advice):
+    with pytest.raises(TypeError, match=advice):
+        dispatch.broadcast(member, ["torch:cpu"])
 
 
 def test_bad_leaves_and_bad_out_give_the_path():

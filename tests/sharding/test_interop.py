@@ -104,6 +104,8 @@ def test_dtensor(tmp_path):
         from collectives_torch.interop import from_dtensor, to_dtensor
 
         theirs = distribute_tensor(whole, device_mesh, placements, src_data_rank=None)
+        with pytest.raises(UnsupportedError, match=r"DTensor.*Pass \.to_local\(\)"):
+            world.all_reduce(theirs)
         x = from_dtensor(theirs, world)
         back = to_dtensor(x, device_mesh)
         assert (back.placements, back.shape) == (theirs.placements, theirs.shape)
