@@ -144,7 +144,10 @@ class Mesh:
         return list(map(tuple, self._grid.lines(self._axes(axes)).tolist()))
 
     def subgroup(self, *axes: int | str) -> Group | None:
-        """The group of the ranks on this rank's line along `axes`, or None if it is on none."""
+        """The group of the ranks on this rank's line along `axes`, or None if it is on none.
+
+        Those ranks meet at their first call. All meshes then share the group, so leave it open.
+        """
         if self.group is None:
             raise ArgumentError(f"{self} has no group. Use lines() for the positions on an axis.")
         lines = (line for line in self.lines(*axes) if not set(line).isdisjoint(self.positions))
