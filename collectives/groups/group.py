@@ -90,6 +90,8 @@ class Group(Operations):
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
         self._connection.timeout = parse_timeout(seconds)
+        for kept in self._kept.values():  # which the caller never sees
+            kept.timeout = seconds
 
     @property
     def device(self) -> Device:
@@ -107,8 +109,15 @@ class Group(Operations):
         state = ", closed" if self._connection.ended else ""
         return f"<Group of ranks {list(self.ranks)} on {self.transport}, rank {self.rank}{state}>"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Itself, so that the copy of a model that holds a group talks to the same ranks."""
+        return self
+
     def __reduce__(self) -> NoReturn:
-        raise UnsupportedError("a Group belongs to its rank, and cannot be pickled or copied.")
+        raise UnsupportedError("a Group belongs to its rank, and cannot be pickled.")
 
     @entry_point
     def barrier(self, *, async_op: bool = False) -> Any:

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -10,6 +11,7 @@ from tests.groups.ranks import DEADLINE, assert_usable, error_of
 def test_a_world_describes_itself(ranks):
     def describe(world):
         error_of(lambda: pickle.dumps(world), collectives.UnsupportedError)
+        assert copy.deepcopy({"group": world})["group"] is world is copy.copy(world)
         world.synchronize(np.ones(2))
         facts = world.rank, world.size, world.ranks, world.local_rank, world.is_main
         return *facts, 2 in world, 3 in world, world.transport, str(world.device)
@@ -71,6 +73,9 @@ def test_members_can_make_a_subgroup_without_the_others(ranks):
         if world.rank == 1:
             return None
         assert world._among((2, 0)) is world._among((2, 0))
+        before, world.timeout = world.timeout, 77
+        assert world._among((2, 0)).timeout == 77
+        world.timeout = before
         return world._among((2, 0)).broadcast(world.rank)
 
     assert ranks(3).run(check) == [2, None, 2]
