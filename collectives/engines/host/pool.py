@@ -81,6 +81,7 @@ class Pool:
         with self._lock:
             self._shrink_to(0)
             self._allowance = _LEAST_ALLOWANCE
+            self._pushed_out.clear()
 
     def lend(self, make: Callable[[int], Block], spec: TensorSpec) -> Any:
         """For backends: `block.lend(spec)` of an idle block, or of a new `make(spec.nbytes)`."""
