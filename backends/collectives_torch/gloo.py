@@ -19,7 +19,7 @@ from torch.distributed import PrefixStore, Store, Work  # type: ignore[attr-defi
 
 from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
 from collectives_torch import gloo_calls
-from collectives_torch.gloo_start import NotConnected, connected
+from collectives_torch.gloo_start import NotConnected, connected, seconds_to_connect
 from collectives_torch.rendezvous import Gather
 from collectives_torch.waiting import FOREVER, POLL_SECONDS, Collective, Helpers, Wait
 
@@ -76,7 +76,8 @@ class GlooLink(Link):
                 text = np.zeros(_FAREWELL_BYTES, np.uint8)
                 work = self._post("recv", torch.from_numpy(text), peer, _FAREWELL)
                 self._unwatched[peer] = work, text
-            self.share(1, timeout)
+            # The end that dials is connected at once, even if the other end never gets that far.
+            self.share(1, seconds_to_connect(timeout))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:

@@ -22,6 +22,10 @@ class NotConnected(PeerError):
     """Its ranks are positions in the new group, unlike those of `gather`'s and `check`'s errors."""
 
 
+def seconds_to_connect(timeout: float | None) -> float:
+    return min(max(timeout or math.inf, _LEAST_SECONDS), _MOST_SECONDS)
+
+
 def connected(
     rank: int,
     size: int,
@@ -31,7 +35,7 @@ def connected(
     check: Callable[[], None],
 ) -> Any:
     """`device` makes gloo's end of the network. `check` raises once a rank has failed."""
-    seconds = min(max(timeout or math.inf, _LEAST_SECONDS), _MOST_SECONDS)
+    seconds = seconds_to_connect(timeout)
     deadline, store = time.monotonic() + seconds, GatheringStore(gather)
 
     def connect() -> Any:  # if a peer is out of reach, this takes several times its timeout

@@ -213,7 +213,8 @@ def test_ctrl_c_ends_a_meeting(processes, address, rank):
     assert isinstance(processes(2).attempt(interrupted, [rank], PROMPTLY)[0], KeyboardInterrupt)
 
 
-def test_ranks_that_meet_but_cannot_connect_keep_to_a_deadline(processes, address):
+@pytest.mark.parametrize("attempt", range(3))  # chance decides which end dials
+def test_ranks_that_meet_but_cannot_connect_keep_to_a_deadline(processes, address, attempt):
     def meet(rank):
         from collectives_torch import gloo_start
 
