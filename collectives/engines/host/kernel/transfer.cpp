@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 #include "arithmetic.h"
@@ -253,14 +254,24 @@ class Batch::Worker {
   alignas(64) char block_[kBlock];
 };
 
+// Each thread starts on a share of its own, where its cache may hold what it touched last time, and
+// then helps with the others'.
 void Batch::run(const Loops& loops, size_t threads) const {
-  std::atomic<size_t> next{0};
-  auto work = [&] {
+  threads = std::max<size_t>(1, std::min(threads, tasks_.size()));
+  std::vector<std::atomic<size_t>> taken(threads);
+  std::atomic<size_t> arrivals{1};
+  auto work = [&, caller = std::this_thread::get_id()] {
     Worker worker(*this, loops, traffic_ >= streaming_traffic());
-    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < tasks_.size();)
-      worker.run(tasks_[i]);
+    const size_t own = std::this_thread::get_id() == caller ? 0 : arrivals++;
+    for (size_t k = 0; k < threads; ++k) {
+      const size_t share = (own + k) % threads;
+      const size_t begin = tasks_.size() * share / threads;
+      const size_t end = tasks_.size() * (share + 1) / threads;
+      for (size_t i; (i = begin + taken[share].fetch_add(1, std::memory_order_relaxed)) < end;)
+        worker.run(tasks_[i]);
+    }
   };
-  run_on_threads(std::min(threads, tasks_.size()), std::ref(work));
+  run_on_threads(threads, std::ref(work));
 }
 
 }  // namespace collectives
