@@ -29,9 +29,8 @@ _HOMES = {
     "plugins.hooks": "hookimpl",
     "plugins.local": "Autograd Local",
     "plugins.registry": "register unregister",
-    "groups": (
-        "Group Link LinkRunner Meeting Parcels Transport Worker Workers connect init launch wrap"
-    ),
+    "plugins.transport": "Link LinkRunner Meeting Parcels Transport",
+    "groups": "Group Worker Workers connect init launch wrap",
     "sharding": (
         "Mesh MeshStep Partial Placements Redistribution Replicate Shard ShardSpec ShardedTensor "
         "constant distribute format_specs from_shards global_map local_map parse_specs "
@@ -82,6 +81,11 @@ if _typing.TYPE_CHECKING:
     from collectives.plugins.local import Local as Local
     from collectives.plugins.registry import register as register
     from collectives.plugins.registry import unregister as unregister
+    from collectives.plugins.transport import Link as Link
+    from collectives.plugins.transport import LinkRunner as LinkRunner
+    from collectives.plugins.transport import Meeting as Meeting
+    from collectives.plugins.transport import Parcels as Parcels
+    from collectives.plugins.transport import Transport as Transport
     from collectives.sharding import *  # noqa: F403
 else:
     __all__ = sorted(_HOME_OF)

@@ -16,6 +16,7 @@ def test_no_framework_is_imported_until_it_is_named():
 
         assert collectives.dispatch.all_reduce([np.ones(1)] * 2) == [2, 2]
         assert not loaded(), loaded()
+        assert "collectives.groups" not in sys.modules
         assert collectives.to_device(np.ones(1, "f4"), "jax:cpu:0") == 1
         assert "torch" not in loaded()
     """)
