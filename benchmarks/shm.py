@@ -90,7 +90,7 @@ def isolated(folder):
     subprocess.run(command, check=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
-def pairs(world, dist, nbytes):
+def operations(world, dist, nbytes):
     """For each operation: our call, gloo's call, and the tensor that gloo leaves its result in.
 
     `nbytes` is the size of the larger of a rank's input and its result.
@@ -128,12 +128,22 @@ def pairs(world, dist, nbytes):
         yield name, partial(ours, given, out=out), partial(gloo, theirs), theirs
 
 
-def pass_on(world, send, recv, out):
-    """Round a ring, so that no pair of ranks runs ahead of the rest. Even ranks send first."""
-    steps = [(send, world.rank + 1), (recv, world.rank - 1)]
-    for step, peer in steps if world.rank % 2 == 0 else reversed(steps):
-        step(peer % world.size)
-    return out
+def messages(world, dist, nbytes):
+    """As `operations`. Pairs of ranks drift apart and compete for the cores; a ring stays in step."""
+    import torch
+
+    def pass_on(send, recv, out, dst, src):
+        steps = [(send, dst % world.size), (recv, src % world.size)]
+        for step, peer in steps if world.rank % 2 == 0 else reversed(steps):
+            step(peer)
+        return out
+
+    x, rank = member(world, nbytes, torch.float32), world.rank
+    for name, peers in ("in pairs", [rank ^ 1] * 2), ("round a ring", [rank + 1, rank - 1]):
+        out, theirs = torch.empty_like(x), torch.empty_like(x)
+        ours = partial(pass_on, partial(world.send, x), partial(world.recv, out=out), out, *peers)
+        gloo = partial(pass_on, partial(dist.send, x), partial(dist.recv, theirs), theirs, *peers)
+        yield f"send and recv, {name}", ours, gloo, theirs
 
 
 def operation_rows(folder, world):
@@ -141,12 +151,8 @@ def operation_rows(folder, world):
 
     dist, cells = start_gloo(world, folder), {}
     for nbytes in SIZES:
-        x = member(world, nbytes, torch.float32)
-        out, theirs = torch.empty_like(x), torch.empty_like(x)
-        ours = partial(pass_on, world, partial(world.send, x), partial(world.recv, out=out), out)
-        gloo = partial(pass_on, world, partial(dist.send, x), partial(dist.recv, theirs), theirs)
-        messages = "send and recv, round a ring", ours, gloo, theirs
-        for name, ours, gloo, theirs in (*pairs(world, dist, nbytes), messages):
+        cases = *operations(world, dist, nbytes), *messages(world, dist, nbytes)
+        for name, ours, gloo, theirs in cases:
             result, _ = ours(), gloo()
             assert result is None or torch.equal(result, theirs), name
             times = run_race(world, {"shm": ours, "gloo": gloo}, 0.25, 9)
