@@ -129,7 +129,7 @@ def operations(world, dist, nbytes):
 
 
 def messages(world, dist, nbytes):
-    """As `operations`. Pairs of ranks drift apart and compete for the cores; a ring stays in step."""
+    """As `operations`. Pairs drift apart and compete for the cores; a ring stays in step."""
     import torch
 
     def pass_on(send, recv, out, dst, src):
