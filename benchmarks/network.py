@@ -5,9 +5,6 @@
 With no argument it runs both, on two ranks. Speed is the raw engine's time over ours.
 """
 
-import os
-import shutil
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -15,6 +12,7 @@ from functools import partial
 import numpy as np
 
 import collectives
+from benchmarks.ranks import mpiexec, start_gloo
 from benchmarks.report import print_table, size, timed
 from collectives.cli.timing import race
 
@@ -25,13 +23,9 @@ SCALARS = 100
 class RawGloo:
     def __init__(self, world, folder):
         import torch
-        import torch.distributed as dist
 
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        store = dist.FileStore(os.path.join(folder, "raw"), world.size)
-        dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
-        self.tensor, self.close = torch.from_numpy, dist.destroy_process_group
-        self._dist = dist
+        self._dist = start_gloo(world, folder)
+        self.tensor, self.close = torch.from_numpy, self._dist.destroy_process_group
 
     def all_reduce(self, x, out):
         """gloo works in place only."""
@@ -118,12 +112,7 @@ def run_gloo(ranks):
 
 
 def run_mpi(ranks):
-    """mpiexec listens on every interface, so it runs in a network namespace with only loopback."""
-    mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
-    isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"']
-    rank = [sys.executable, "-m", "benchmarks.network", "--mpi-rank"]
-    command = [*isolated, "sh", mpiexec, "-n", str(ranks), *rank]
-    subprocess.run(command, check=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    mpiexec(ranks, "benchmarks.network", "--mpi-rank")
 
 
 def main(arguments):

@@ -11,8 +11,8 @@ import time
 from functools import partial
 
 import collectives
+from benchmarks.ranks import run_race, start_gloo
 from benchmarks.report import duration, print_table, timed
-from benchmarks.shm import run_race, start_gloo
 
 SHAPES = {"16×16": (16, 16), "16 MiB": (2048, 2048)}
 TRANSITIONS = [

@@ -5,31 +5,17 @@
 `all_reduce` is the race with MPICH on two ranks; a number is every operation on that many.
 """
 
-import fcntl
 import itertools
 import os
-import shutil
-import socket
-import struct
-import subprocess
 import sys
 import tempfile
 from functools import partial
 
 import collectives
+from benchmarks.ranks import mpiexec, run_race, start_gloo
 from benchmarks.report import duration, print_table, size, timed
-from collectives.cli.timing import race
 
 SIZES = (1 << 10, 1 << 20, 16 << 20)
-
-
-def start_gloo(world, folder):
-    import torch.distributed as dist
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = dist.FileStore(os.path.join(folder, "gloo"), world.size)
-    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
-    return dist
 
 
 def member(world, nbytes, dtype):
@@ -37,10 +23,6 @@ def member(world, nbytes, dtype):
     import torch
 
     return ((torch.arange(nbytes // dtype.itemsize) + world.rank) % 13).to(dtype)
-
-
-def run_race(world, contenders, seconds, rounds):
-    return race(contenders, seconds, rounds, agree=lambda count: world.all_reduce(count, "min"))
 
 
 def all_reduce_rows(world, dist, comm):
@@ -78,16 +60,6 @@ def under_mpiexec(folder):
     if world.is_main:
         header = ["size", "shm", "shm, NumPy", "gloo", "MPICH", "gloo / shm", "MPICH / shm"]
         print_table("all_reduce of float32 with out=, on 2 processes", header, rows)
-
-
-def isolated(folder):
-    """mpiexec listens on every interface, so it runs in a network namespace with only loopback."""
-    set_flags, up = 0x8914, 0x1
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
-    mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
-    command = [mpiexec, "-n", "2", sys.executable, "-m", "benchmarks.shm", "--rank", folder]
-    subprocess.run(command, check=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
 def operations(world, dist, nbytes):
@@ -166,13 +138,10 @@ def operation_rows(folder, world):
 def main(arguments):
     if arguments[:1] == ["--rank"]:
         return under_mpiexec(arguments[1])
-    if arguments[:1] == ["--isolated"]:
-        return isolated(arguments[1])
     for table in arguments or ("all_reduce", "2", "4", "8"):
         with tempfile.TemporaryDirectory() as folder:
             if table == "all_reduce":
-                command = [sys.executable, "-m", "benchmarks.shm", "--isolated", folder]
-                subprocess.run(["unshare", "--net", "--map-root-user", *command], check=True)
+                mpiexec(2, "benchmarks.shm", "--rank", folder)
                 continue
             rows = collectives.launch(partial(operation_rows, folder), int(table), "shm")[0]
             title = f"{table} processes on shm, with gloo's time over ours"

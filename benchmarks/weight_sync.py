@@ -13,8 +13,8 @@ import numpy as np
 
 import collectives
 from benchmarks.memory import MIB, peak_growth
+from benchmarks.ranks import run_race, start_gloo
 from benchmarks.report import print_table, timed
-from benchmarks.shm import run_race, start_gloo
 from examples.weight_sync import Server, Trainer, checkpoint, layouts
 
 
