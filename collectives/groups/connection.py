@@ -53,8 +53,9 @@ class Connection:
         """End the connection, since `error` left the ranks out of step."""
         if isinstance(error, PeerError):
             self._end(PeerError(str(error), error.ranks))
-            in_world = self._in_world(error)
-            error.args, error.ranks = in_world.args, in_world.ranks
+            # If a call on another thread failed first, this one has met only the closed link.
+            first = self._failure or self._in_world(error)
+            error.args, error.ranks = first.args, first.ranks
         else:
             self.close(error)
 

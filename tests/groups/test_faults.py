@@ -242,3 +242,29 @@ def test_a_rank_that_is_killed_mid_message(tmp_path):
     with pytest.raises(PeerError, match="rank 1 was killed"):
         collectives.launch(run, 3, "shm", timeout=None)
     assert_all_blame(tmp_path, 3, 1, "died")
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_call_that_meets_the_link_closed_by_another_blames_the_first_cause(transport):
+    def run(world):
+        if world.rank == 2:
+            return None
+        if world.rank == 1:
+            return error_of(lambda: world.recv(0), PeerError)
+        link, entered, failed = world._link, threading.Event(), threading.Event()
+        exchange = link.exchange
+
+        def held_back(sends, receives, *arguments, **options):
+            if any(peer == 1 for peer, _ in receives):
+                entered.set()
+                assert failed.wait(DEADLINE)
+            return exchange(sends, receives, *arguments, **options)
+
+        link.exchange = held_back
+        pending = world.recv(1, async_op=True)
+        assert entered.wait(DEADLINE)
+        first = error_of(lambda: world.recv(2), PeerError)
+        failed.set()
+        return first.ranks, error_of(pending.result, PeerError).ranks
+
+    assert collectives.launch(run, 3, transport, DEADLINE)[0] == ((2,), (2,))
