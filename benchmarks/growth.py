@@ -1,12 +1,9 @@
 """How time grows with size and with members, and how much memory calls take. Linux only."""
 
-import ctypes
-import re
-from pathlib import Path
-
 import numpy as np
 
 from benchmarks.members import KIB, MIB, MIXED, MUTABLE, check, placed
+from benchmarks.memory import peak_growth, resident
 from benchmarks.report import duration, print_table, size
 from collectives import dispatch, pool
 from collectives.cli.timing import race
@@ -42,19 +39,11 @@ def by_members(count):
     return count, *map(duration, [*times, gathered])
 
 
-def memory(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def peak(operation, **options):
-    tensors = constants(16 * MIB, MIXED)
-    pool.release()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = memory("VmRSS")
-    results = sum(x.nbytes for x in getattr(dispatch, operation)(tensors, **options))
-    name = " ".join([operation, *options])
-    return name, size(results), f"{(memory('VmHWM') - before - results) / MIB:+.1f} MiB"
+    tensors, results = constants(16 * MIB, MIXED), []
+    growth = peak_growth(lambda: results.extend(getattr(dispatch, operation)(tensors, **options)))
+    nbytes = sum(x.nbytes for x in results)
+    return " ".join([operation, *options]), size(nbytes), f"{(growth - nbytes) / MIB:+.1f} MiB"
 
 
 def over_many_shapes(calls=100_000, reports=5):
@@ -65,7 +54,11 @@ def over_many_shapes(calls=100_000, reports=5):
         tensors = [x[: rows * length].reshape(rows, length) for x in sources]
         dispatch.all_reduce(tensors)
         if (call + 1) % (calls // reports) == 0:
-            yield f"{call + 1:,}", f"{memory('VmRSS') / MIB:.0f} MiB", f"{pool.size / MIB:.0f} MiB"
+            yield (
+                f"{call + 1:,}",
+                f"{resident('VmRSS') / MIB:.0f} MiB",
+                f"{pool.size / MIB:.0f} MiB",
+            )
 
 
 if __name__ == "__main__":
