@@ -7,8 +7,8 @@ from typing import Any
 from collectives.calls.entry import entry_point
 from collectives.core.dtypes import as_dtype
 from collectives.core.errors import ArgumentError
-from collectives.core.reductions import ReduceOp, parse_op
-from collectives.core.request import Request, parse_int, parse_route, parse_sizes
+from collectives.core.reductions import ReduceOp
+from collectives.core.request import Request, parse_int, parse_reduction, parse_route, parse_sizes
 from collectives.core.specs import Device
 from collectives.groups.agreeing.offers import Terms
 from collectives.groups.session import Session
@@ -55,7 +55,7 @@ class Operations:
         """
 
         def terms() -> Terms:
-            request = _reduction("all_reduce", op, weight, deterministic, dtype, route)
+            request = parse_reduction("all_reduce", op, weight, deterministic, dtype, route)
             return Terms(request, weight, _grad(grad))
 
         return self._call("all_reduce", terms, x, out, async_op)
@@ -77,7 +77,7 @@ class Operations:
         """The fold of all ranks' `x` on `root`, and None on the others, which ignore `out`."""
 
         def terms() -> Terms:
-            request = _reduction("reduce", op, weight, deterministic, dtype, route)
+            request = parse_reduction("reduce", op, weight, deterministic, dtype, route)
             return Terms(request._replace(root=parse_int(root, "root")), weight)
 
         return self._call("reduce", terms, x, out, async_op)
@@ -100,7 +100,7 @@ class Operations:
         """This rank's share, along `dim`, of the fold of all ranks' `x`."""
 
         def terms() -> Terms:
-            request = _reduction("reduce_scatter", op, weight, deterministic, dtype, route)
+            request = parse_reduction("reduce_scatter", op, weight, deterministic, dtype, route)
             request = request._replace(split_dim=parse_int(dim, "dim"), sizes=_row(sizes))
             return Terms(request, weight)
 
@@ -256,15 +256,6 @@ def _grad(grad: object) -> str:
     if isinstance(grad, str) and grad in ("sum", "replicated"):
         return grad
     raise ArgumentError(f"grad is {grad!r}, but must be 'sum' or 'replicated'.")
-
-
-def _reduction(
-    operation: str, op: str, weight: Any, deterministic: bool, dtype: Any, route: str
-) -> Request:
-    dtype, weighted = None if dtype is None else as_dtype(dtype), weight is not None
-    return Request(
-        operation, dtype, parse_route(route), parse_op(op), weighted, bool(deterministic)
-    )
 
 
 def _move(

@@ -1,19 +1,20 @@
 """`Dispatcher`: checks the arguments of each operation, and hands it to the pipeline."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from collectives.calls.entry import entry_point
 from collectives.core.dtypes import as_dtype
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.operations import OPERATIONS
-from collectives.core.reductions import ReduceOp, parse_op
+from collectives.core.reductions import ReduceOp
 from collectives.core.request import (
     Request,
     Sizes,
     parse_int,
     parse_list,
+    parse_reduction,
     parse_route,
     parse_size_table,
     parse_sizes,
@@ -76,7 +77,7 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = _reduction("all_reduce", op, weights, deterministic, dtype, route)
+        request = parse_reduction("all_reduce", op, weights, deterministic, dtype, route)
         return self._run(request, _members(tensors), out, weights)
 
     @entry_point
@@ -92,7 +93,7 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> Any:
-        request = _reduction("reduce", op, weights, deterministic, dtype, route)
+        request = parse_reduction("reduce", op, weights, deterministic, dtype, route)
         request = request._replace(root=parse_int(root, "root"))
         return self._run(request, _members(tensors), out, weights)
 
@@ -110,7 +111,7 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = _reduction("reduce_scatter", op, weights, deterministic, dtype, route)
+        request = parse_reduction("reduce_scatter", op, weights, deterministic, dtype, route)
         request = request._replace(split_dim=parse_int(dim, "dim"), sizes=_one_row(sizes))
         return self._run(request, _members(tensors), out, weights)
 
@@ -222,20 +223,6 @@ class Dispatcher(CollectiveOps):
 
 def _request(operation: str, dtype: Any, route: str, **arguments: Any) -> Request:
     return Request(operation, _dtype(dtype), parse_route(route), **arguments)
-
-
-def _reduction(
-    operation: str, op: str, weights: Any, deterministic: bool, dtype: Any, route: str
-) -> Request:
-    weighted, exact = weights is not None, bool(deterministic)
-    if dtype is None and type(op) is str is type(route):
-        return _usual_reduction(operation, op, weighted, exact, route)
-    return Request(operation, _dtype(dtype), parse_route(route), parse_op(op), weighted, exact)
-
-
-@lru_cache(maxsize=256)
-def _usual_reduction(operation: str, op: str, weighted: bool, exact: bool, route: str) -> Request:
-    return Request(operation, None, parse_route(route), parse_op(op), weighted, exact)
 
 
 def _dtype(dtype: Any) -> Any:
