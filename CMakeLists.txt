@@ -32,5 +32,5 @@ endif()
 
 install(TARGETS _collectives_kernel LIBRARY DESTINATION .)
 
-add_subdirectory(collectives/groups/native)
+add_subdirectory(collectives/transports/shm/native)
 add_subdirectory(collectives/layers/native)

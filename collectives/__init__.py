@@ -7,8 +7,8 @@ __version__ = "0.1.0"
 
 # Each name is imported when it is first used, so a program pays only for the parts that it uses.
 _HOMES = {
-    "calls.plan": "Explanation Step",
-    "calls.tracing": "CallRecord Trace trace",
+    "runtime.plan": "Explanation Step",
+    "runtime.tracing": "CallRecord Trace trace",
     "core.call": "Call Leaf",
     "core.dtypes": "as_dtype",
     "core.errors": (
@@ -30,7 +30,8 @@ _HOMES = {
     "plugins.local": "Autograd Local",
     "plugins.registry": "register unregister",
     "plugins.transport": "Link LinkRunner Meeting Parcels Transport",
-    "groups": "Group Worker Workers connect init launch wrap",
+    "groups": "Group",
+    "launcher": "Worker Workers connect init launch wrap",
     "sharding": (
         "Mesh MeshStep Partial Placements Redistribution Replicate Shard ShardSpec ShardedTensor "
         "constant distribute format_specs from_shards global_map local_map parse_specs "
@@ -40,11 +41,6 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 if _typing.TYPE_CHECKING:
-    from collectives.calls.plan import Explanation as Explanation
-    from collectives.calls.plan import Step as Step
-    from collectives.calls.tracing import CallRecord as CallRecord
-    from collectives.calls.tracing import Trace as Trace
-    from collectives.calls.tracing import trace as trace
     from collectives.core.call import Call as Call
     from collectives.core.call import Leaf as Leaf
     from collectives.core.dtypes import as_dtype as as_dtype
@@ -64,6 +60,7 @@ if _typing.TYPE_CHECKING:
     from collectives.core.weights import Weights as Weights
     from collectives.engines.host.pool import pool as pool
     from collectives.groups import *  # noqa: F403
+    from collectives.launcher import *  # noqa: F403
     from collectives.lists.dispatcher import Dispatcher as Dispatcher
     from collectives.lists.dispatcher import dispatch as dispatch
     from collectives.lists.dispatcher import emulated as emulated
@@ -86,6 +83,11 @@ if _typing.TYPE_CHECKING:
     from collectives.plugins.transport import Meeting as Meeting
     from collectives.plugins.transport import Parcels as Parcels
     from collectives.plugins.transport import Transport as Transport
+    from collectives.runtime.plan import Explanation as Explanation
+    from collectives.runtime.plan import Step as Step
+    from collectives.runtime.tracing import CallRecord as CallRecord
+    from collectives.runtime.tracing import Trace as Trace
+    from collectives.runtime.tracing import trace as trace
     from collectives.sharding import *  # noqa: F403
 else:
     __all__ = sorted(_HOME_OF)

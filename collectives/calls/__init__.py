@@ -1,1 +1,1 @@
-"""The pipeline of a call: flatten, describe, plan, differentiate, run and unflatten."""
+"""Names that stored pickles refer to. The classes live in `collectives.runtime`."""

@@ -6,7 +6,6 @@ import platform
 from typing import Any
 
 import collectives
-from collectives.calls.tracing import table
 from collectives.core.errors import ArgumentError
 from collectives.core.numbers import PYTHON
 from collectives.engines.host import program
@@ -14,6 +13,7 @@ from collectives.lists.choosing import engines_of
 from collectives.plugins.backend import Backend
 from collectives.plugins.engine import Engine
 from collectives.plugins.registry import Plugin, registry
+from collectives.runtime.tracing import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
 
 def gather() -> dict[str, Any]:
     """This imports the framework of every plugin."""
-    from collectives.groups.transports import known_transports
+    from collectives.transports.lookup import known_transports
 
     catalog = registry.wake(lambda plugin: True)
     return machine() | {

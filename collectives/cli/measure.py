@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.calls.plan import Explanation
 from collectives.cli.results import Row
 from collectives.cli.timing import race
 from collectives.core.dtypes import Array, DType
@@ -15,6 +14,7 @@ from collectives.core.operations import OPERATIONS
 from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.lists.dispatcher import Dispatcher
 from collectives.plugins.backend import Backend
+from collectives.runtime.plan import Explanation
 from collectives.testing import oracle, samples
 from collectives.testing.subject import backend_of, make, read
 

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from collectives.calls.gradients import NONLINEAR, adjoint_request, share_of_mean
 from collectives.core.call import Leaf, row_of
 from collectives.core.dtypes import accumulator
 from collectives.core.errors import GradientError
@@ -14,18 +13,19 @@ from collectives.core.request import Request
 from collectives.core.rules import piece_shape
 from collectives.core.specs import Tensor, TensorSpec
 from collectives.core.weights import Weights
-from collectives.groups.agreeing.agreement import Agreement
-from collectives.groups.agreeing.offers import Given, Terms, refuse_traced, survey
-from collectives.groups.moving.landing import Landing
+from collectives.groups.algorithms.landing import Landing
+from collectives.groups.handshake.compare import Agreement
+from collectives.groups.handshake.offers import CallOptions, Given, refuse_traced, survey
 from collectives.plugins.backend import Backend
 from collectives.plugins.local import Autograd, Local
 from collectives.plugins.registry import registry
+from collectives.runtime.gradients import NONLINEAR, adjoint_request, share_of_mean
 
 _WAY_OUT = "Use x.detach() or torch.no_grad() on every rank if no gradient is wanted."
 
 
 class Caller(Protocol):
-    def call(self, terms: Callable[[], Terms], x: Any, out: Any = None) -> Any: ...
+    def call(self, terms: Callable[[], CallOptions], x: Any, out: Any = None) -> Any: ...
 
     def count_replicate(self) -> int: ...
 
@@ -112,7 +112,7 @@ class Recording:
             received = self._adjoint(caller, number, gradients)
         if not self._gives:
             return [local.zeros(spec) for spec in self._specs]
-        gather = Terms(Request("all_gather", stack=True), follows=number)
+        gather = CallOptions(Request("all_gather", stack=True), follows=number)
         members = iter(caller.call(lambda: gather, self._cast(saved)) if saved else ())
         inputs: list[Tensor | None] = []
         for leaf, spec, gradient in zip(self._leaves, self._specs, received):
@@ -146,7 +146,7 @@ class Recording:
             if request.sizes and row_of(self._call).splits:
                 request = request._replace(sizes=(request.sizes[self._rank],))
             batch = [gradients[index] for index in indices]
-            results = _call_on(caller, Terms(request, follows=number), batch)
+            results = _call_on(caller, CallOptions(request, follows=number), batch)
             received |= zip(indices, results)
         return [received[index] for index in range(len(gradients))]
 
@@ -161,7 +161,7 @@ class Recording:
         return gradient
 
 
-def _call_on(caller: Caller, terms: Terms, tensors: list[Tensor]) -> list[Tensor]:
+def _call_on(caller: Caller, terms: CallOptions, tensors: list[Tensor]) -> list[Tensor]:
     if len(tensors) == 1:  # a plain tensor is quicker than a tree
         return [caller.call(lambda: terms, tensors[0])]
     return caller.call(lambda: terms, tensors) or [None] * len(tensors)
@@ -177,7 +177,7 @@ def replicate(caller: Caller, x: Any) -> Any:
     refuse_traced(specs)
     if structure is None:
         return _replicate(caller, tensors, specs, [None])[0] if tensors else None
-    from collectives.calls import trees  # optree is slow to import
+    from collectives.runtime import trees  # optree is slow to import
 
     paths = list(trees.paths_of(structure).leaves)
     return trees.unflatten(structure, _replicate(caller, tensors, specs, paths), like=x)
@@ -193,7 +193,7 @@ def _replicate(
         return results
     _, autograd = _tools(registry.catalog.backends, [specs[place] for place in places])
     request = Request("all_reduce", op=ReduceOp.SUM)
-    terms = Terms(request, grad="replicated", follows=-caller.count_replicate())
+    terms = CallOptions(request, grad="replicated", follows=-caller.count_replicate())
     keys = [paths[place] for place in places]
 
     def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:

@@ -5,25 +5,25 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from collectives.calls.entry import entry_point
 from collectives.core.errors import ArgumentError, OutOfRangeError, PeerError, UnsupportedError
 from collectives.core.request import Request, parse_int, parse_list
 from collectives.core.specs import Device
 from collectives.groups import gradients
-from collectives.groups.agreeing.agreement import require_equal
-from collectives.groups.agreeing.offers import DefaultDevice, Terms, survey
+from collectives.groups.algorithms.trades import ByPeer, Trade
 from collectives.groups.connection import DEFAULT_TIMEOUT, Connection, parse_timeout
-from collectives.groups.lanes import Lanes
+from collectives.groups.handshake.compare import require_equal
+from collectives.groups.handshake.offers import CallOptions, DefaultDevice, survey
 from collectives.groups.messages import Messages
-from collectives.groups.moving.trades import ByPeer, Trade
 from collectives.groups.operations import Operations, optional_device
 from collectives.groups.session import Session
 from collectives.groups.snapshots import with_containers_now
+from collectives.groups.work_queue import WorkQueues
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link
+from collectives.runtime.entry import entry_point
 
-_BARRIER = Terms(Request("barrier"))
+_BARRIER = CallOptions(Request("barrier"))
 
 
 class Group(Operations):
@@ -48,7 +48,7 @@ class Group(Operations):
         self._kept: dict[tuple[int, ...], Group] = {}
         self._link = link
         self._connection = Connection(link, transport, parse_timeout(timeout), ranks)
-        self._lanes = Lanes()
+        self._lanes = WorkQueues()
         self._session = Session(self._connection, self._default, self._lanes.collectives)
         self._messages = Messages(self._connection, self._default, self._lanes)
 

@@ -5,24 +5,24 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from collectives.calls.cache import BoundedCache
-from collectives.calls.tracing import CallRecord, active_traces, record
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, GradientError
 from collectives.core.request import Request
 from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Reader
-from collectives.groups.agreeing.frames import check_length
-from collectives.groups.agreeing.headers import Header, write_refusal
-from collectives.groups.agreeing.offers import DefaultDevice, Given, Offers, Terms
+from collectives.groups.algorithms.landing import Landing, Outlet
+from collectives.groups.algorithms.mail import Inbox, Message, Packing, post
 from collectives.groups.connection import Connection
-from collectives.groups.lanes import Lanes
-from collectives.groups.moving.landing import Landing, Outlet
-from collectives.groups.moving.mail import Inbox, Message, Packing, post
+from collectives.groups.handshake.frames import check_length
+from collectives.groups.handshake.headers import Header, write_refusal
+from collectives.groups.handshake.offers import CallOptions, DefaultDevice, Given, Offers
+from collectives.groups.work_queue import WorkQueues
 from collectives.plugins.registry import registry
+from collectives.runtime.cache import BoundedCache
+from collectives.runtime.tracing import CallRecord, active_traces, record
 
-_SEND, _RECV = Terms(Request("send")), Terms(Request("recv"))
+_SEND, _RECV = CallOptions(Request("send")), CallOptions(Request("recv"))
 
 
 class _Departure:
@@ -91,7 +91,7 @@ class _Receipt:
 class Messages:
     """Its methods are for whoever has the turn of the fitting lane."""
 
-    def __init__(self, connection: Connection, default: DefaultDevice, lanes: Lanes) -> None:
+    def __init__(self, connection: Connection, default: DefaultDevice, lanes: WorkQueues) -> None:
         self._connection, self._lanes = connection, lanes
         self._offers = Offers(connection.link.rank, connection.link.size, default)
         self._arrivals: BoundedCache[_Arrival] = BoundedCache()

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from collectives.calls.entry import entry_point
 from collectives.core.dtypes import as_dtype
 from collectives.core.errors import ArgumentError
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request, parse_int, parse_reduction, parse_route, parse_sizes
 from collectives.core.specs import Device
-from collectives.groups.agreeing.offers import Terms
+from collectives.groups.handshake.offers import CallOptions
 from collectives.groups.session import Session
 from collectives.groups.snapshots import terms_now, with_containers_now
 from collectives.plugins.devices import parse_device
+from collectives.runtime.entry import entry_point
 
 
 class Operations:
@@ -25,7 +25,9 @@ class Operations:
 
     _session: Session
 
-    def _call(self, name: str, terms: Callable[[], Terms], x: Any, out: Any, async_op: bool) -> Any:
+    def _call(
+        self, name: str, terms: Callable[[], CallOptions], x: Any, out: Any, async_op: bool
+    ) -> Any:
         session = self._session
         if async_op:
             run = partial(session.run, terms_now(terms), blocking=False)
@@ -54,9 +56,9 @@ class Operations:
         [6, 6, 6]
         """
 
-        def terms() -> Terms:
+        def terms() -> CallOptions:
             request = parse_reduction("all_reduce", op, weight, deterministic, dtype, route)
-            return Terms(request, weight, _grad(grad))
+            return CallOptions(request, weight, _grad(grad))
 
         return self._call("all_reduce", terms, x, out, async_op)
 
@@ -76,9 +78,9 @@ class Operations:
     ) -> Any:
         """The fold of all ranks' `x` on `root`, and None on the others, which ignore `out`."""
 
-        def terms() -> Terms:
+        def terms() -> CallOptions:
             request = parse_reduction("reduce", op, weight, deterministic, dtype, route)
-            return Terms(request._replace(root=parse_int(root, "root")), weight)
+            return CallOptions(request._replace(root=parse_int(root, "root")), weight)
 
         return self._call("reduce", terms, x, out, async_op)
 
@@ -99,10 +101,10 @@ class Operations:
     ) -> Any:
         """This rank's share, along `dim`, of the fold of all ranks' `x`."""
 
-        def terms() -> Terms:
+        def terms() -> CallOptions:
             request = parse_reduction("reduce_scatter", op, weight, deterministic, dtype, route)
             request = request._replace(split_dim=parse_int(dim, "dim"), sizes=_row(sizes))
-            return Terms(request, weight)
+            return CallOptions(request, weight)
 
         return self._call("reduce_scatter", terms, x, out, async_op)
 
@@ -129,9 +131,9 @@ class Operations:
         (array([0, 0, 1]), [1, 2])
         """
 
-        def terms() -> Terms:
+        def terms() -> CallOptions:
             request = _move("all_gather", dtype, route, bool(stack), concat_dim=dim)
-            return Terms(request, None, _grad(grad), None, bool(return_sizes))
+            return CallOptions(request, None, _grad(grad), None, bool(return_sizes))
 
         return self._call("all_gather", terms, x, out, async_op)
 
@@ -150,8 +152,10 @@ class Operations:
     ) -> Any:
         """All ranks' `x` joined along `dim` on `root`, and None on the others."""
 
-        def terms() -> Terms:
-            return Terms(_move("gather", dtype, route, bool(stack), concat_dim=dim, root=root))
+        def terms() -> CallOptions:
+            return CallOptions(
+                _move("gather", dtype, route, bool(stack), concat_dim=dim, root=root)
+            )
 
         return self._call("gather", terms, x, out, async_op)
 
@@ -174,10 +178,10 @@ class Operations:
         `return_sizes` adds the length of each along `concat_dim`, as in `all_gather`.
         """
 
-        def terms() -> Terms:
+        def terms() -> CallOptions:
             dims = {"split_dim": split_dim, "concat_dim": concat_dim}
             request = _move("all_to_all", dtype, route, False, sizes, **dims)
-            return Terms(request, return_sizes=bool(return_sizes))
+            return CallOptions(request, return_sizes=bool(return_sizes))
 
         return self._call("all_to_all", terms, x, out, async_op)
 
@@ -199,8 +203,8 @@ class Operations:
         [{'step': 7}, {'step': 7}]
         """
 
-        def terms() -> Terms:
-            return Terms(
+        def terms() -> CallOptions:
+            return CallOptions(
                 _move("broadcast", dtype, route, root=root), device=optional_device(device)
             )
 
@@ -222,9 +226,9 @@ class Operations:
     ) -> Any:
         """This rank's share, along `dim`, of the `x` of `root`. Only `root` needs `sizes`."""
 
-        def terms() -> Terms:
+        def terms() -> CallOptions:
             request = _move("scatter", dtype, route, False, sizes, split_dim=dim, root=root)
-            return Terms(request, device=optional_device(device))
+            return CallOptions(request, device=optional_device(device))
 
         return self._call("scatter", terms, x, out, async_op)
 
@@ -242,8 +246,10 @@ class Operations:
     ) -> Any:
         """The `x` of rank `rank - offset`. Without `wrap`, None where there is no such rank."""
 
-        def terms() -> Terms:
-            return Terms(_move("shift", dtype, route, offset=offset)._replace(wrap=bool(wrap)))
+        def terms() -> CallOptions:
+            return CallOptions(
+                _move("shift", dtype, route, offset=offset)._replace(wrap=bool(wrap))
+            )
 
         return self._call("shift", terms, x, out, async_op)
 

@@ -4,29 +4,29 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any, NoReturn
 
-from collectives.calls.cache import BoundedCache
-from collectives.calls.tracing import active_traces, record
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, PeerError
 from collectives.core.operations import OPERATIONS
 from collectives.core.request import Request
 from collectives.core.specs import Tensor
-from collectives.groups.agreeing import frames
-from collectives.groups.agreeing.frames import NO_PLAN, STAMP_BYTES
-from collectives.groups.agreeing.headers import (
+from collectives.groups.algorithms.landing import Outlet
+from collectives.groups.algorithms.plan import Plan
+from collectives.groups.connection import Connection
+from collectives.groups.handshake import frames
+from collectives.groups.handshake.frames import NO_PLAN, STAMP_BYTES
+from collectives.groups.handshake.headers import (
     Header,
     Note,
     Refusal,
     read_header,
     read_note,
-    reading,
     write_refusal,
 )
-from collectives.groups.agreeing.offers import DefaultDevice, Given, Offers, Terms
-from collectives.groups.connection import Connection
-from collectives.groups.lanes import Lane
-from collectives.groups.moving.landing import Outlet
-from collectives.groups.moving.plan import Plan
+from collectives.groups.handshake.offers import CallOptions, DefaultDevice, Given, Offers
+from collectives.groups.work_queue import WorkQueue
+from collectives.runtime.cache import BoundedCache
+from collectives.runtime.tracing import active_traces, record
+from collectives.transports.wire import reading
 
 _Agreed = tuple[Plan, Sequence[Array], list[Tensor], Outlet | None, list[bytes] | None]
 
@@ -45,26 +45,28 @@ class Session:
     headers, make or look up the plan, and send another frame, with the plan or with a refusal.
     """
 
-    def __init__(self, connection: Connection, default: DefaultDevice, lane: Lane) -> None:
+    def __init__(self, connection: Connection, default: DefaultDevice, lane: WorkQueue) -> None:
         self._connection, self._link = connection, connection.link
         self._offers = Offers(self._link.rank, self._link.size, default)
         self._plans: BoundedCache[Plan] = BoundedCache()
         self._calls = self._replicates = 0
         self.lane = lane
 
-    def call(self, terms: Callable[[], Terms], x: Any, out: Any = None) -> Any:
+    def call(self, terms: Callable[[], CallOptions], x: Any, out: Any = None) -> Any:
         """`terms` parses the arguments. It is called here, so that its errors reach all ranks."""
         return self.lane.run(self.run, terms, x, out, True)
 
     def poll(self, name: str, values: Callable[[], Iterable[int | None]]) -> Any:
         """For whoever holds the lane's turn: all ranks' notes, each with some integers."""
-        return self.run(lambda: Terms(Request(name), values=tuple(values())), None, None, True)
+        return self.run(
+            lambda: CallOptions(Request(name), values=tuple(values())), None, None, True
+        )
 
     def count_replicate(self) -> int:
         self._replicates += 1
         return self._replicates
 
-    def run(self, terms: Callable[[], Terms], x: Any, out: Any, blocking: bool) -> Any:
+    def run(self, terms: Callable[[], CallOptions], x: Any, out: Any, blocking: bool) -> Any:
         """For whoever holds the lane's turn. A poll gives the ranks' notes."""
         connection, start = self._connection, perf_counter()
         if connection.ended:

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from collectives.core.numbers import NUMBER_DTYPES
-from collectives.groups.agreeing.offers import Terms
+from collectives.groups.handshake.offers import CallOptions
 from collectives.plugins.registry import registry
 
 
-def terms_now(terms: Callable[[], Terms]) -> Callable[[], Terms]:
+def terms_now(terms: Callable[[], CallOptions]) -> Callable[[], CallOptions]:
     """Parsed at once. An error waits for the call's turn, so that all ranks hear of it."""
     try:
         parsed = terms()
     except Exception as error:
         mistake = error
 
-        def fail() -> Terms:
+        def fail() -> CallOptions:
             raise mistake
 
         return fail
@@ -43,7 +43,7 @@ def _copy(value: Any) -> tuple[Any, bool]:
     try:
         if registry.wake().owner(value):
             return value, False
-        from collectives.calls.trees import flatten, unflatten  # optree is slow to import
+        from collectives.runtime.trees import flatten, unflatten  # optree is slow to import
 
         leaves, structure = flatten(value, "x")
         numbers = any(type(leaf) in NUMBER_DTYPES for leaf in leaves)

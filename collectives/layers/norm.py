@@ -5,8 +5,6 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from collectives.calls.entry import entry_point
-from collectives.calls.tracing import CallRecord, Trace, active_traces, record
 from collectives.core.dtypes import DType, accumulator
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, UnsupportedError
 from collectives.groups import Group
@@ -21,6 +19,8 @@ from collectives.layers.norm_checks import (
 from collectives.layers.norm_ways import ON_HOST, Results, finish, on_host, suits_host, to_host
 from collectives.layers.stages import Junction
 from collectives.lists.dispatcher import dispatch
+from collectives.runtime.entry import entry_point
+from collectives.runtime.tracing import CallRecord, Trace, active_traces, record
 
 # Up to this many ranks, gathering 16-bit terms moves no more bytes than summing them in float32.
 _MOST_GATHERED = 4

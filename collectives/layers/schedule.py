@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from collectives.calls.tracing import table
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError, add_context
 from collectives.core.request import Sizes, parse_list
 from collectives.layers.compiler import Compiler, Instruction
@@ -12,6 +11,7 @@ from collectives.layers.counts import gathered_bounds, own_bounds, row_check, sh
 from collectives.layers.places import Place, outline, ranks_of, same_rows, settled
 from collectives.layers.running import bind
 from collectives.layers.stages import Junction, Stage, check_place
+from collectives.runtime.tracing import table
 
 
 @dataclass(frozen=True)

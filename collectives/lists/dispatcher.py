@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from collectives.calls.entry import entry_point
 from collectives.core.dtypes import as_dtype
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.operations import OPERATIONS
@@ -21,9 +20,10 @@ from collectives.core.request import (
 )
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.devices import parse_devices
+from collectives.runtime.entry import entry_point
 
 if TYPE_CHECKING:
-    from collectives.calls.plan import Explanation
+    from collectives.runtime.plan import Explanation
 
 
 class Dispatcher(CollectiveOps):
@@ -40,8 +40,8 @@ class Dispatcher(CollectiveOps):
     @cached_property
     def _run(self) -> Callable[..., list[Any]]:
         # Imported by the first call, which keeps importing the library quick.
-        from collectives.calls.pipeline import Pipeline
-        from collectives.lists.routing import plan_call
+        from collectives.lists.planner import plan_call
+        from collectives.runtime.pipeline import Pipeline
 
         return Pipeline(partial(plan_call, self._engines)).run
 

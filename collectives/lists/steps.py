@@ -3,8 +3,6 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from collectives.calls.buckets import Bucket, fill_buckets, fits_in_bucket
-from collectives.calls.plan import Plan, Step, Wire, all_reads, all_writes
 from collectives.core.call import Call, Leaf
 from collectives.core.numbers import PYTHON, dtype_of_numbers, fold_numbers
 from collectives.core.specs import Tensor
@@ -14,6 +12,8 @@ from collectives.engines.host.engine import host_bytes
 from collectives.lists.choosing import Choice, Chooser, after_cast, narrowed, needs_cast
 from collectives.plugins.engine import Declined, Engine, Runner
 from collectives.plugins.local import Local
+from collectives.runtime.buckets import Bucket, fill_buckets, fits_in_bucket
+from collectives.runtime.plan import Plan, Step, Wire, all_reads, all_writes
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from collectives.calls.entry import entry_point
 from collectives.core.dtypes import as_dtype
 from collectives.core.request import Request, parse_sizes
 from collectives.core.specs import Tensor, TensorSpec
@@ -12,6 +11,7 @@ from collectives.engines.host.staging import allocator
 from collectives.lists.dispatcher import dispatch
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
+from collectives.runtime.entry import entry_point
 
 
 @entry_point

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from collectives.calls.outputs import check_out
-from collectives.calls.overlap import Region, overlapping, region_of
 from collectives.core.errors import (
     ArgumentError,
     CollectiveError,
@@ -15,8 +13,10 @@ from collectives.core.errors import (
 )
 from collectives.core.numbers import PYTHON
 from collectives.core.specs import Device, Tensor, TensorSpec
-from collectives.groups.agreeing.offers import refuse_traced
+from collectives.groups.handshake.offers import refuse_traced
 from collectives.plugins.registry import registry
+from collectives.runtime.outputs import check_out
+from collectives.runtime.overlap import Region, overlapping, region_of
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.moves import Move
 from collectives.sharding.spec import ShardSpec

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from collectives.calls.entry import entry_point
 from collectives.core.dtypes import Array, DType, Kind, as_dtype, kind_of
 from collectives.core.errors import (
     ArgumentError,
@@ -21,14 +20,15 @@ from collectives.core.specs import Device, Shape, Tensor, TensorSpec
 from collectives.engines.host.staging import cast
 from collectives.lists.dispatcher import dispatch
 from collectives.plugins.registry import registry
+from collectives.runtime.entry import entry_point
 from collectives.sharding.checks import check_call, describe, describe_shards
 from collectives.sharding.executor import Executor
 from collectives.sharding.fitting import spec_of_shards
 from collectives.sharding.mesh import Mesh, check_mesh
 from collectives.sharding.moves import plan_move
+from collectives.sharding.participants import Participants, refusals, team_of
 from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
-from collectives.sharding.team import Team, refusals, team_of
 from collectives.sharding.tensor import ShardedTensor
 
 _Held = tuple[tuple[Shape, DType], ...]
@@ -64,14 +64,14 @@ def distribute(
 
 
 def _scatter(
-    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, team: Team, root: int
+    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, team: Participants, root: int
 ) -> ShardedTensor:
     with refusals(team):
         root = parse_int(root, "root")
         if not 0 <= root < team.world.size:
             raise OutOfRangeError(f"root is {root}, but the ranks are 0 to {team.world.size - 1}.")
     origin = Mesh(1, group=mesh.group, ranks=[root])
-    team = Team(team.world, (mesh._grid, origin._grid))
+    team = Participants(team.world, (mesh._grid, origin._grid))
     if not team.takes_part:
         return ShardedTensor._elsewhere(mesh, placements)
     with refusals(team):
@@ -146,7 +146,7 @@ def _listed(shards: Any) -> Sequence[Tensor]:
 
 
 def _found(
-    team: Team | None, mesh: Mesh, placements: Placements, specs: list[TensorSpec]
+    team: Participants | None, mesh: Mesh, placements: Placements, specs: list[TensorSpec]
 ) -> ShardSpec:
     """The spec that the shards of all positions make up."""
     held = tuple(spec[:2] for spec in specs)
@@ -162,7 +162,7 @@ def _found(
     return spec
 
 
-def _shared(team: Team, title: str, specs: list[TensorSpec]) -> dict[int, _Held]:
+def _shared(team: Participants, title: str, specs: list[TensorSpec]) -> dict[int, _Held]:
     """The shapes and dtypes that each rank has."""
     ours = json.dumps([[spec.shape, spec.dtype.name] for spec in specs])
     return {rank: _read_held(text) for rank, text in team.agree(title, text=ours).items()}

@@ -5,14 +5,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from collectives.calls.tracing import active_traces
 from collectives.core.errors import CollectiveError, GradientError, MismatchError
 from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
+from collectives.runtime.tracing import active_traces
 from collectives.sharding.checks import Checked, Outs
 from collectives.sharding.moves import Move
+from collectives.sharding.participants import Participants, team_of
 from collectives.sharding.planner import LOCAL, Transition, peak_elements
 from collectives.sharding.stages import (
     CollectiveStage,
@@ -24,7 +25,6 @@ from collectives.sharding.stages import (
     is_named,
     signature,
 )
-from collectives.sharding.team import Team, team_of
 
 # Tensors share calls up to this many bytes a position. What a batch makes on the way, and what it
 # stages for devices, is let go before the next one starts.
@@ -53,7 +53,9 @@ class Executor:
             batches.append(_Batch(leaves, []))
             for tasks in _tasks(self.moves, leaves, turns):
                 step = tasks[0].step
-                team = self._team and Team(self._team.world, (step.before.grid, step.after.grid))
+                team = self._team and Participants(
+                    self._team.world, (step.before.grid, step.after.grid)
+                )
                 if team is None or team.takes_part:
                     stage = CollectiveStage if is_named(step) else RoutedStage
                     batches[-1].stages.append(stage(tasks, team))
@@ -144,7 +146,7 @@ class Executor:
         return values, devices
 
 
-def _is_one_call(moves: Sequence[Move], team: Team | None) -> bool:
+def _is_one_call(moves: Sequence[Move], team: Participants | None) -> bool:
     """Whether the plan is one collective of all its ranks, which compares their arguments."""
     if len(moves) != 1 or len(moves[0].steps) != 1 or not is_named(step := moves[0].steps[0]):
         return False

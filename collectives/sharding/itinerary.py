@@ -17,8 +17,8 @@ from collectives.engines.host.staging import Allocation, Reader
 from collectives.plugins.backend import Backend
 from collectives.sharding.assembly import Assembly, Part
 from collectives.sharding.layout import extents, volume
-from collectives.sharding.routes import Route
-from collectives.sharding.team import Team, refusals
+from collectives.sharding.lowering import Route
+from collectives.sharding.participants import Participants, refusals
 
 View = tuple[int, tuple[Any, ...]]  # an array's number, and an index into it
 
@@ -162,7 +162,10 @@ class Itinerary:
         self.mixed = len({spec.device.backend for spec in (*self.sources, *self._targets)}) > 1
 
     def run(
-        self, tensors: Sequence[Tensor], out: Sequence[Tensor | None] | None, team: Team | None
+        self,
+        tensors: Sequence[Tensor],
+        out: Sequence[Tensor | None] | None,
+        team: Participants | None,
     ) -> list[Tensor]:
         """The targets, which are entries of `out` wherever these could be written directly."""
         with refusals(team):  # a device may fail, or be out of memory

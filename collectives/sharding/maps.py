@@ -9,9 +9,9 @@ from collectives.core.numbers import PYTHON
 from collectives.plugins.registry import registry
 from collectives.sharding.creation import distribute, from_shards
 from collectives.sharding.mesh import Mesh
+from collectives.sharding.participants import check_usable, refusals, team_of
 from collectives.sharding.placements import PlacementsLike
 from collectives.sharding.spec import ShardSpec
-from collectives.sharding.team import check_usable, refusals, team_of
 from collectives.sharding.tensor import ShardedTensor
 
 Declared = PlacementsLike | Sequence[PlacementsLike]

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from collectives.calls.cache import BoundedCache
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int, parse_list
 from collectives.core.specs import Device, Shape
 from collectives.groups import Group
 from collectives.plugins.devices import parse_device
+from collectives.runtime.cache import BoundedCache
 from collectives.sharding.layout import Axes, Grid
 from collectives.sharding.scanner import Scanner, read_whole
 

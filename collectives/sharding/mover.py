@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from collectives.calls.cache import BoundedCache
 from collectives.core.errors import GradientError
 from collectives.core.reductions import ReduceOp
 from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.plugins.registry import registry
+from collectives.runtime.cache import BoundedCache
 from collectives.sharding.itinerary import Itinerary
-from collectives.sharding.routes import Route
-from collectives.sharding.team import Team
+from collectives.sharding.lowering import Route
+from collectives.sharding.participants import Participants
 
 
 class Mover:
     """Shards are listed route by route. `team` is None if no piece leaves any rank."""
 
-    def __init__(self, routes: Sequence[Route], here: int, team: Team | None) -> None:
+    def __init__(self, routes: Sequence[Route], here: int, team: Participants | None) -> None:
         self._routes, self._here, self._team = routes, here, team
         self._sources = _spans([route.source_ranks.count(self._here) for route in routes])
         self._targets = _spans([route.target_ranks.count(self._here) for route in routes])

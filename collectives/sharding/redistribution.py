@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from collectives.calls.entry import entry_point
-from collectives.calls.tracing import table
-from collectives.calls.trees import Path, flatten, match, path_text, paths_of, unflatten
 from collectives.core.errors import ArgumentError, MismatchError, UnsupportedError
 from collectives.core.specs import Tensor
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
+from collectives.runtime.entry import entry_point
+from collectives.runtime.tracing import table
+from collectives.runtime.trees import Path, flatten, match, path_text, paths_of, unflatten
 from collectives.sharding.checks import Checked, check_call
 from collectives.sharding.executor import Executor
 from collectives.sharding.moves import Move, plan_move
+from collectives.sharding.participants import refusals
 from collectives.sharding.planner import REDUCTIONS, Transition, peak_elements
 from collectives.sharding.spec import ShardSpec
-from collectives.sharding.team import refusals
 from collectives.sharding.tensor import ShardedTensor
 
 

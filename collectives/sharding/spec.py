@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from collectives.calls.tracing import table
 from collectives.core.dtypes import DType, as_dtype
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.reductions import fold_for
 from collectives.core.request import Sizes, parse_sizes
 from collectives.core.specs import Shape
 from collectives.groups import Group
+from collectives.runtime.tracing import table
 from collectives.sharding.layout import Cut, Layout
 from collectives.sharding.mesh import Mesh, check_mesh, read_mesh
 from collectives.sharding.placements import (

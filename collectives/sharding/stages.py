@@ -6,16 +6,16 @@ from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
-from collectives.calls.tracing import CallRecord, Trace, active_traces, record
 from collectives.core.dtypes import DType
 from collectives.core.rules import split_sizes
 from collectives.core.specs import Device, Tensor
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
+from collectives.runtime.tracing import CallRecord, Trace, active_traces, record
+from collectives.sharding.lowering import route
 from collectives.sharding.mover import Mover
+from collectives.sharding.participants import Participants
 from collectives.sharding.planner import LOCAL, REDUCTIONS, Transition
-from collectives.sharding.routes import route
-from collectives.sharding.team import Team
 
 Shards: TypeAlias = Sequence[Tensor]  # of one tensor, for the positions held here
 
@@ -57,7 +57,7 @@ def is_named(step: Transition) -> bool:
 
 
 class Stage(ABC):
-    def __init__(self, tasks: Sequence[Task], team: Team | None) -> None:
+    def __init__(self, tasks: Sequence[Task], team: Participants | None) -> None:
         self._tasks, self._step, self._team = tasks, tasks[0].step, team
         self._here = team.here if team else 0
         self._positions = self._step.after.grid.held_by(self._here)
@@ -91,7 +91,7 @@ class Stage(ABC):
 class CollectiveStage(Stage):
     """A call for each line of the mesh: on a list if this rank holds it all, else on a group."""
 
-    def __init__(self, tasks: Sequence[Task], team: Team | None) -> None:
+    def __init__(self, tasks: Sequence[Task], team: Participants | None) -> None:
         super().__init__(tasks, team)
         grid, slot = self._step.before.grid, {p: k for k, p in enumerate(self._positions)}
         self._lines = []
@@ -154,7 +154,7 @@ class CollectiveStage(Stage):
 
 
 class RoutedStage(Stage):
-    def __init__(self, tasks: Sequence[Task], team: Team | None) -> None:
+    def __init__(self, tasks: Sequence[Task], team: Participants | None) -> None:
         super().__init__(tasks, team)
         routes = [route(task.step, task.dtype, self._here, task.turn) for task in tasks]
         trades = team and team.has_peers and any(task.step.received.any() for task in tasks)

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from collectives.calls.entry import entry_point
 from collectives.core.dtypes import DType
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.specs import Shape, Tensor
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
+from collectives.runtime.entry import entry_point
 from collectives.sharding.checks import check_call
 from collectives.sharding.executor import Executor
 from collectives.sharding.mesh import Mesh, check_mesh
 from collectives.sharding.moves import plan_move
+from collectives.sharding.participants import check_usable, refusals, team_of
 from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
-from collectives.sharding.team import check_usable, refusals, team_of
 
 
 class ShardedTensor:

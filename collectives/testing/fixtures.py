@@ -13,8 +13,8 @@ import pytest
 import collectives
 
 if TYPE_CHECKING:
-    from collectives.calls.tracing import Trace
     from collectives.groups import Group
+    from collectives.runtime.tracing import Trace
 
 __all__ = ["RanksRun", "collective_calls", "run_ranks"]
 

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import collectives
-from collectives.groups.launching.crew import Crew
+from collectives.launcher.rank_pool import RankPool
 
 DEADLINE = 60
 MIXED = ("torch:cpu", "jax:cpu:0", "numpy")
@@ -17,18 +17,18 @@ class Ranks:
     """`ranks(3).run(fn)`. A crew that a failure has ended is replaced."""
 
     def __init__(self, transport):
-        self.transport, self._crews = transport, {}
+        self.transport, self._pools = transport, {}
 
     def __call__(self, size):
-        if size not in self._crews or self._crews[size].closed:
-            self._crews[size] = Crew(size, self.transport, DEADLINE)
-        return self._crews[size]
+        if size not in self._pools or self._pools[size].closed:
+            self._pools[size] = RankPool(size, self.transport, DEADLINE)
+        return self._pools[size]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        for crew in self._crews.values():
+        for crew in self._pools.values():
             crew.close()
 
 

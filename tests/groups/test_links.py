@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 import collectives
 from collectives import Declined, Group, Link, PeerError, PluginError, RouteError, Transport
 from collectives.core.request import Request
-from collectives.groups.agreeing import frames, headers
-from collectives.groups.agreeing.offers import Offer, Terms, survey
-from collectives.groups.threads import Hub, ThreadLink
+from collectives.groups.handshake import frames, headers
+from collectives.groups.handshake.offers import CallOptions, Offer, survey
 from collectives.testing import oracle
+from collectives.transports import wire
+from collectives.transports.threads import Hub, ThreadLink
 from tests.groups.ranks import DEADLINE, assert_same, error_of, members
 from tests.groups.test_operations import check_every_operation
 
@@ -132,7 +133,7 @@ def _frame(header, stamp=frames.NO_PLAN, lengths=None):
 def _header():
     _, specs, structure = survey({"a": [np.ones(2)], "b": 1}, "x")
     request = Request("all_reduce", op=collectives.ReduceOp.SUM)
-    return Offer(Terms(request), True, specs, structure, (), specs[0].device).header
+    return Offer(CallOptions(request), True, specs, structure, (), specs[0].device).header
 
 
 @pytest.mark.parametrize(
@@ -179,7 +180,7 @@ def test_any_change_to_a_header_is_read_or_refused(data, value):
         node = node[index]
     node[index] = value
     try:
-        with headers.reading(4):
+        with wire.reading(4):
             header = headers.read_header(json.dumps(fields).encode())
     except PeerError as error:
         assert error.ranks == (4,)
@@ -205,7 +206,7 @@ def test_a_dormant_plugins_transport_can_be_launched():
         name = "own"
 
         def open(self, meeting):
-            from collectives.groups.shm import SharedMemory
+            from collectives.transports.shm import SharedMemory
 
             return SharedMemory().open(meeting)
 

@@ -13,7 +13,7 @@ import pytest
 
 import collectives
 from collectives import ArgumentError, MismatchError, PeerError, UnsupportedError
-from collectives.groups.shm.segment import Layout
+from collectives.transports.shm.segment import Layout
 from tests.groups.ranks import DEADLINE, assert_same, error_of, wait_until
 from tests.support.scripts import run_python
 
@@ -137,7 +137,7 @@ def test_running_out_of_descriptors_says_so():
 
 
 def test_a_platform_without_it_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("collectives.groups.shm.find_spec", lambda name: None)
+    monkeypatch.setattr("collectives.transports.shm.find_spec", lambda name: None)
     with pytest.raises(UnsupportedError, match=r"without a C\+\+17 compiler"):
         collectives.connect(tmp_path / "x", 0, 1, transport="shm")
 

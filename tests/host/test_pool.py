@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from collectives import CollectiveError, empty, pool, to_device
-from collectives.calls.cache import BoundedCache
+from collectives.runtime.cache import BoundedCache
 
 MIB = 1 << 20
 

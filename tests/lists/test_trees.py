@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from collectives import CollectiveError, Dispatcher, MismatchError, dispatch
-from collectives.calls import buckets, trees
+from collectives.runtime import buckets, trees
 from tests.support.calls import FOLDS, OPERATIONS, arguments, as_list, expected_results, receiving
 from tests.support.members import MIXES, assert_results, member, random_bits, random_values
 

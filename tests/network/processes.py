@@ -223,7 +223,7 @@ def under_torchrun(size):
 @contextlib.contextmanager
 def nursery():
     """A process that has imported torch and done nothing else, so that copies of it are cheap."""
-    modules = "torch collectives.groups collectives.testing collectives.calls.trees"
+    modules = "torch collectives.groups collectives.testing collectives.runtime.trees"
     python = ["env", "RANK=0", "OMP_NUM_THREADS=1", sys.executable]
     python = isolated(python) if can_isolate() else python
 

@@ -12,8 +12,8 @@ import pytest
 
 import collectives
 from collectives import ArgumentError, MismatchError, OutOfRangeError, UnsupportedError
-from collectives.groups import shm
-from collectives.groups.addresses import parse_address
+from collectives.launcher.addresses import parse_address
+from collectives.transports import shm
 from tests.network.processes import PROMPTLY, blamed, listening, state
 
 needs_shm = pytest.mark.skipif(bool(shm.unavailable()), reason=str(shm.unavailable()))

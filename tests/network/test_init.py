@@ -8,7 +8,8 @@ import pytest
 
 import collectives
 from collectives import ArgumentError, PeerError, UnsupportedError
-from collectives.groups import environment, shm
+from collectives.launcher import environment
+from collectives.transports import shm
 from tests.network.processes import (
     PROMPTLY,
     blamed,

@@ -298,7 +298,7 @@ def test_auto_chooses_it_when_all_have_gpus(processes, address):
 
 def test_ranks_with_gpus_use_nccl_among_themselves_if_rank_0_has_none(processes, address):
     def work(rank):
-        collectives.groups.shm.unavailable = lambda: "they are on several machines"
+        collectives.transports.shm.unavailable = lambda: "they are on several machines"
         assert join(address, 3, rank) == "gloo"
         if pair := state.world.new_group([1, 2]):
             expect(np.full(4, 2, "f4"), lambda: pair.all_reduce(ones()))

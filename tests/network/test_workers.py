@@ -13,8 +13,8 @@ import pytest
 
 import collectives
 from collectives import ArgumentError, OutOfRangeError, PeerError, UnsupportedError, Worker, Workers
-from collectives.groups import shm
 from collectives.testing import oracle
+from collectives.transports import shm
 from tests.groups.ranks import DEADLINE, assert_same, values
 from tests.network.processes import state
 

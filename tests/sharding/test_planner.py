@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from collectives import Mesh, Shard, ShardSpec, plan_redistribute
 from collectives.sharding import stages
+from collectives.sharding.lowering import route
 from collectives.sharding.moves import plan_move
-from collectives.sharding.routes import route
 from tests.sharding import strategies
 from tests.sharding.reference import lacking
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import collectives
 from collectives import Mesh, ShardSpec, distribute, from_shards, plan_redistribute
-from collectives.groups.threads import ThreadLink
-from collectives.sharding.team import Team
+from collectives.sharding.participants import Participants
+from collectives.transports.threads import ThreadLink
 from tests.sharding import strategies
 from tests.sharding.reference import (
     all_placements,
@@ -132,7 +132,7 @@ def test_the_transport_carries_the_planned_bytes(source, target, monkeypatch):
 def test_sending_is_spread_over_the_replicas(
     rows, source, target, receivers, each_sends, monkeypatch
 ):
-    sent, trade = Counter(), Team.trade
+    sent, trade = Counter(), Participants.trade
 
     def counted(team, sends, receives):
         sent[team.here] += sum(array.nbytes for arrays in sends.values() for array in arrays)
@@ -143,7 +143,7 @@ def test_sending_is_spread_over_the_replicas(
         x = [distribute(counting((length, 8), "int8"), first, source) for length in rows]
         plan_redistribute(x, [ShardSpec(each.shape, "int8", second, target) for each in x])(x)
 
-    monkeypatch.setattr(Team, "trade", counted)
+    monkeypatch.setattr(Participants, "trade", counted)
     on_ranks(run, max(receivers) + 1)
     assert +sent == dict.fromkeys(range(4), each_sends)
 

@@ -240,9 +240,9 @@ def test_a_sender_that_leaves_between_batches_is_named(monkeypatch):
             plan_redistribute(*ends)([np.ones(2, "f4")] * 2 if world.is_main else None)
         return caught.value
 
-    trade = team.Team.trade
+    trade = team.Participants.trade
     monkeypatch.setattr(executor, "BATCH_BYTES", 8)
-    monkeypatch.setattr(team.Team, "trade", leave_after_one)
+    monkeypatch.setattr(team.Participants, "trade", leave_after_one)
     error = on_ranks(run, 2)[1]
     assert isinstance(error, collectives.PeerError) and error.ranks == (0,)
 

@@ -69,7 +69,7 @@ class Matrices {
 };
 
 void run_rows(NormRows* rows, const Norm& norm, size_t count, size_t traffic, size_t threads) {
-  struct alignas(64) Lanes {
+  struct alignas(64) WorkQueues {
     double values[kLanes];
   };
   const size_t batch =
@@ -77,7 +77,7 @@ void run_rows(NormRows* rows, const Norm& norm, size_t count, size_t traffic, si
   std::atomic<size_t> next{0};
   auto work = [&] {
     StandardArithmetic arithmetic;
-    std::unique_ptr<Lanes[]> scratch(new Lanes[2 * (norm.width / kLanes + 1)]);
+    std::unique_ptr<WorkQueues[]> scratch(new WorkQueues[2 * (norm.width / kLanes + 1)]);
     for (size_t begin; (begin = next.fetch_add(batch)) < count;)
       rows(norm, begin, std::min(count, begin + batch), reinterpret_cast<char*>(scratch.get()));
   };

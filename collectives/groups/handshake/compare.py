@@ -1,0 +1,154 @@
+"""From the headers of all ranks to the one call that they describe, or to what they differ in."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from collectives.core.call import Call, row_of
+from collectives.core.dtypes import Kind, kind_of
+from collectives.core.errors import GradientError, MismatchError, OutOfRangeError
+from collectives.core.operations import OPERATIONS
+from collectives.core.request import Request
+from collectives.core.rules import build_call
+from collectives.core.specs import Device
+from collectives.groups.handshake.headers import Header
+from collectives.plugins.transport import named
+
+if TYPE_CHECKING:
+    from collectives.groups.handshake.treespec import WireTreeSpec
+
+_WAY_OUT = "Every rank must make the same calls, in the same order."
+_DETACH = "Use x.detach() or torch.no_grad() if no gradient is wanted."
+_ARGUMENTS = ("op", "root", "stack", "offset", "wrap", "dtype", "deterministic", "route")
+
+
+class Agreement(NamedTuple):
+    """The call's leaves are in the order of `outline`, which is that of the first sender."""
+
+    request: Request
+    call: Call
+    senders: Sequence[int]  # the rank behind each source of a leaf
+    positions: list[list[int]]  # for each sender and leaf, where that rank has it
+    outline: "WireTreeSpec | None"
+    differentiable: list[int]  # the leaves that a gradient flows through
+
+    def where(self, leaf: int) -> str:
+        """Words that place a leaf within its tree, or nothing for a plain tensor."""
+        return f" at {_path_of(self.outline)(leaf)}" if self.outline else ""
+
+
+def agree(headers: Sequence[Header]) -> Agreement:
+    _compare_arguments(headers)
+    request, size = headers[0].request, len(headers)
+    row = OPERATIONS.get(request.operation)
+    if row is None:  # no tensors, so the frames are all there is to it
+        return Agreement(request, Call("all_reduce", (), size), (), [], None, [])
+
+    if not 0 <= request.root < size:
+        raise OutOfRangeError(f"root is {request.root}, but the ranks are 0 to {size - 1}.")
+    senders = (request.root,) if row.senders == "one" else range(size)
+    first = headers[senders[0]]
+    positions = [_positions(headers, senders[0], sender) for sender in senders]
+    leaves = list(zip(*([headers[s].specs[i] for i in at] for s, at in zip(senders, positions))))
+    _compare_dims(headers, {len(sources[0].shape) for sources in leaves})
+    request = first.request._replace(sizes=_sizes(headers, senders))
+    if row.senders == "one":
+        own = first.specs[0].device if first.specs else Device("numpy")
+        request = request._replace(devices=tuple(header.landing or own for header in headers))
+    path_of = _path_of(first.outline) if first.outline else None
+    call = build_call(request, size, leaves, path_of, "rank")
+    agreement = Agreement(request, call, senders, positions, first.outline, [])
+    return agreement._replace(differentiable=_differentiable(agreement, headers))
+
+
+def _path_of(outline: "WireTreeSpec") -> Callable[[int], str]:
+    from collectives.runtime.trees import path_text
+
+    return lambda leaf: path_text(outline.paths[leaf])
+
+
+def who_has_what(values: Sequence[str], verb: str = "passed") -> str:
+    """For example, "ranks 0 and 2 passed op='sum', but rank 1 passed op='max'"."""
+    ranks: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(value, []).append(rank)
+    first, *others = (f"{named(group)} {verb} {value}" for value, group in ranks.items())
+    return f"{first}, but {'; '.join(others)}"
+
+
+def require_equal(values: Sequence[Any], say: Callable[[Any], str], verb: str = "passed") -> None:
+    # NumPy holds None equal to float64, so `==` on dtypes will not do.
+    if len(set(map(repr, values))) > 1:
+        raise MismatchError(f"{who_has_what([say(value) for value in values], verb)}. {_WAY_OUT}")
+
+
+def _compare_arguments(headers: Sequence[Header]) -> None:
+    if len({(h.request._replace(sizes=None), h.grad, h.backward) for h in headers}) == 1:
+        return
+    names = [h.request.operation + " in a backward pass" * h.backward for h in headers]
+    require_equal(names, str, "called")
+    for name in _ARGUMENTS:
+        values = [f"{name}={getattr(header.request, name)}" for header in headers]
+        require_equal(values, str)
+    weighted = [header.request.weighted for header in headers]
+    require_equal(weighted, lambda given: "a weight" if given else "no weight")
+    require_equal([header.grad for header in headers], "grad={!r}".format)
+
+
+def _compare_dims(headers: Sequence[Header], ndims: set[int]) -> None:
+    """A dim that is counted from the end on some ranks only may still be the same dim."""
+    request = headers[0].request
+    for name in ("split_dim", "concat_dim"):
+        dims = [getattr(header.request, name) for header in headers]
+        for ndim in ndims if len(set(dims)) > 1 else ():
+            if len({dim + (ndim + request.stack) * (dim < 0) for dim in dims}) > 1:
+                label = name if request.operation == "all_to_all" else "dim"
+                require_equal([f"{label}={dim}" for dim in dims], str)
+
+
+def _positions(headers: Sequence[Header], first: int, sender: int) -> list[int]:
+    ours, theirs = headers[first].outline, headers[sender].outline
+    if ours and theirs:
+        return ours.positions_in(theirs, (f"rank {first}", f"rank {sender}"))
+    if ours or theirs:
+        require_equal(["a tree" if header.outline else "one tensor" for header in headers], str)
+    return [0]
+
+
+def _sizes(headers: Sequence[Header], senders: Sequence[int]) -> Any:
+    rows = [header.request.sizes and header.request.sizes[0] for header in headers]
+    if headers[0].request.operation == "all_to_all":
+        require_equal([row is None for row in rows], lambda none: "no sizes" if none else "sizes")
+        return None if rows[0] is None else tuple(rows)
+    if len(senders) == 1:  # those who receive need not know them
+        rows = [rows[senders[0]] if row is None else row for row in rows]
+    require_equal(rows, lambda row: f"sizes={row and list(row)}")
+    return None if rows[0] is None else (rows[0],)
+
+
+def _differentiable(agreement: Agreement, headers: Sequence[Header]) -> list[int]:
+    call, leaves = agreement.call, []
+    for index, leaf in enumerate(call.leaves):
+        needs = [source.needs_gradient for source in leaf.sources]
+        if any(needs) and kind_of(leaf.dtype) in (Kind.FLOAT, Kind.COMPLEX):
+            _require_same_need(needs, agreement.where(index))
+            leaves.append(index)
+    if row_of(call).senders == "one" and call.leaves:
+        needed = any(leaf.sources[0].needs_gradient for leaf in call.leaves)
+        wants = [header.wants_gradient for header in headers]
+        _require_same_need([needed if each is None else each for each in wants], "")
+    if leaves and len(call.receivers) < call.members:
+        raise GradientError(
+            f"x{agreement.where(leaves[0])} needs a gradient, but the call returns None on some "
+            "ranks, which could then take no part in backward. Use a call that gives every rank "
+            f"a result. {_DETACH}"
+        )
+    return leaves
+
+
+def _require_same_need(needs: Sequence[bool], where: str) -> None:
+    if len(set(needs)) > 1:
+        kinds = [f"a tensor that needs {'a' if each else 'no'} gradient" for each in needs]
+        raise GradientError(
+            f"{who_has_what(kinds)}{where}. Every rank must take part in backward, or none. "
+            + _DETACH
+        )

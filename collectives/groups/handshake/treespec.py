@@ -1,0 +1,120 @@
+"""The containers and keys of a tree, in a form that JSON can carry to another rank."""
+
+from collections import OrderedDict, namedtuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from numbers import Integral
+from typing import Any
+
+from optree import PyTreeKind
+
+from collectives.core.errors import UnsupportedError
+from collectives.runtime.trees import MAX_DEPTH, Structure, flatten, match, paths_of
+
+
+@dataclass(frozen=True, order=True)
+class _Opaque:
+    """A key that can be compared by its `repr`, but not made again."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def sketch(structure: Structure) -> Any:
+    """The tree as JSON values, with each leaf's position in its place."""
+    return _sketch(structure, count())
+
+
+def _sketch(node: Structure, positions: Iterator[int]) -> Any:
+    if node.kind == PyTreeKind.LEAF:
+        return next(positions)
+    if node.kind == PyTreeKind.NONE:
+        return None
+    container: Any = node.type
+    children = [_sketch(child, positions) for child in node.children()]
+    if node.kind == PyTreeKind.NAMEDTUPLE:
+        return ["named", [container.__name__, *container._fields], children]
+    if node.kind in (PyTreeKind.LIST, PyTreeKind.DEQUE):
+        return ["list", [], children]
+    if node.kind in (PyTreeKind.TUPLE, PyTreeKind.STRUCTSEQUENCE):
+        return ["tuple", [], children]
+    items: Any = dict(zip(node.entries(), children))
+    if node.kind in (PyTreeKind.DICT, PyTreeKind.DEFAULTDICT):  # whose entries come sorted
+        items = node.one_level().unflatten(children)  # type: ignore[union-attr]
+    kind = "ordered" if issubclass(container, OrderedDict) else "dict"
+    keys = [_sketch_key(key) for key in items]
+    if len(set(map(repr, keys))) < len(keys):
+        raise UnsupportedError(
+            f"two keys of a {container.__name__} print alike, so other ranks could not tell them "
+            "apart. Use strings or numbers as keys."
+        )
+    return [kind, keys, list(items.values())]
+
+
+def _sketch_key(key: Any) -> Any:
+    if key is None or isinstance(key, str | int | float):
+        return key
+    if isinstance(key, Integral):
+        return int(key)
+    return [_sketch_key(part) for part in key] if isinstance(key, tuple) else {"repr": repr(key)}
+
+
+class WireTreeSpec:
+    """A sketch, read back. Leaf `k` of `structure` is leaf `positions[k]` of the original."""
+
+    def __init__(self, sketched: Any) -> None:
+        self.tree = _build(sketched, 0)
+        self.positions, self.structure = flatten(self.tree, "a tree")
+        if sorted(self.positions) != list(range(len(self.positions))):
+            raise ValueError("the leaves of its tree are misnumbered")
+        self.paths = list(paths_of(self.structure).leaves)
+
+    def positions_in(self, other: "WireTreeSpec", names: tuple[str, str]) -> list[int]:
+        """For each leaf, where the original of `other` has the one with that path."""
+        if other is self:
+            return self.positions
+        order: list[Any] = match(self.structure, other.structure, names)
+        return [other.positions[leaf] for leaf in order]
+
+    def check_keys(self) -> None:
+        """Refuse a tree that cannot be handed to the caller as it is."""
+        for path in self.paths:
+            for key in filter(_is_opaque, path):
+                raise UnsupportedError(
+                    f"the sender's tree has the key {key}, which cannot be sent. Use strings or "
+                    "numbers as keys, or pass a tree with the same keys on this rank too."
+                )
+
+
+def _is_opaque(key: Any) -> bool:
+    return any(map(_is_opaque, key)) if isinstance(key, tuple) else isinstance(key, _Opaque)
+
+
+def _build(node: Any, depth: int) -> Any:
+    if node is None or type(node) is int:
+        return node
+    if depth > MAX_DEPTH:
+        raise ValueError("its tree is nested too deeply")
+    kind, keys, children = node
+    values = [_build(child, depth + 1) for child in children]
+    if kind == "named":
+        return _named_tuple(*keys)(*values)
+    if kind in ("dict", "ordered"):
+        items = zip(map(_build_key, keys), values, strict=True)
+        return dict(items) if kind == "dict" else OrderedDict(items)
+    return {"list": list, "tuple": tuple}[kind](values)
+
+
+def _build_key(key: Any) -> Any:
+    if isinstance(key, list):
+        return tuple(map(_build_key, key))
+    return _Opaque(str(key["repr"])) if isinstance(key, dict) else key
+
+
+@lru_cache(maxsize=256)
+def _named_tuple(name: str, *fields: str) -> Any:
+    return namedtuple(name if name.isidentifier() else "Named", fields, rename=True)

@@ -1,1 +1,0 @@
-"""Starting ranks on this machine, as threads or as processes."""

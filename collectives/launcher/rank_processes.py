@@ -1,0 +1,199 @@
+"""Ranks as new Python processes. None is forked, and none imports the caller's main module.
+
+Functions and results are pickled between this process and its own children, over a socket pair.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+import cloudpickle
+
+from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
+from collectives.groups.group import Group
+from collectives.launcher.joining import adopt
+from collectives.launcher.outcomes import DIED, Outcome, failed, perform
+from collectives.launcher.shipping import sent_by_value_if_need_be
+from collectives.plugins.transport import Meeting, Transport
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from collectives.launcher.rank_processes import serve; serve(int(sys.argv[1]))"
+)
+_LEAST_START_SECONDS = 120.0  # a short timeout is meant for calls, not for importing a framework
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 2.0
+
+
+class RankProcesses:
+    def __init__(self, size: int, transport: Transport, timeout: float | None) -> None:
+        self._folder = tempfile.mkdtemp(prefix="collectives-")
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._pipes: list[Connection] = []
+        self._busy: set[int] = set()
+        to_meet = timeout and max(timeout, _LEAST_START_SECONDS)
+        environment = _environment(size, transport)
+        try:
+            for rank in range(size):
+                meeting = Meeting(rank, size, to_meet, os.path.join(self._folder, "meeting"))
+                self._spawn(environment).send_bytes(
+                    cloudpickle.dumps((sys.argv, meeting, timeout, cloudpickle.dumps(transport)))
+                )
+        except BaseException:
+            self.stop(0)
+            raise
+
+    def _spawn(self, environment: dict[str, str]) -> Connection:
+        ours, theirs = Pipe()
+        self._pipes.append(ours)
+        with theirs:
+            command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)]
+            child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()]
+            )
+            self._children.append(child)
+        return ours
+
+    def pack(self, job: Callable[[Group], Any]) -> bytes:
+        try:
+            with sent_by_value_if_need_be(job):
+                return bytes(cloudpickle.dumps(job))
+        except Exception as error:
+            raise UnsupportedError(
+                f"fn cannot be sent to another process: {error}. Make such objects inside it."
+            ) from error
+
+    def start(self, packed: bytes, last: bool) -> None:
+        pickled = pickle.dumps((packed, last))
+        self._busy = set(range(len(self._pipes)))
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):  # a death is reported as its outcome
+                pipe.send_bytes(pickled)
+
+    def next_outcome(self, timeout: float | None) -> Outcome:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while deadline is None or time.monotonic() < deadline:
+            wait([self._pipes[rank] for rank in self._busy], _POLL_SECONDS)
+            for rank in sorted(self._busy):
+                # A process that the rank has forked may keep its pipe open after its death.
+                exited = self._children[rank].poll() is not None
+                if (readable := self._pipes[rank].poll()) or exited:
+                    self._busy.remove(rank)
+                    return self._read(rank) if readable else self._death(rank)
+        raise queue.Empty
+
+    def _read(self, rank: int) -> Outcome:
+        try:
+            outcome, pickled = pickle.loads(self._pipes[rank].recv_bytes())
+        except (EOFError, OSError):
+            return self._death(rank)
+        try:
+            value, error = pickle.loads(pickled)
+        except Exception as problem:
+            value, error = None, _stand_in(outcome, problem)
+        return Outcome(rank, value, error, outcome.order, outcome.traceback)
+
+    def _death(self, rank: int) -> Outcome:
+        child = self._children[rank]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_EXIT_SECONDS)
+        status = child.returncode
+        how = f"exited with status {status}"
+        if status is not None and status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        error = PeerError(f"rank {rank} {how} before its function returned.", [rank])
+        return Outcome(rank, None, error, (DIED, time.monotonic()))
+
+    def stop(self, patience: float) -> None:
+        try:
+            idle = [rank for rank in range(len(self._children)) if rank not in self._busy]
+            for rank in idle:
+                with contextlib.suppress(OSError):
+                    self._pipes[rank].send_bytes(b"")
+            deadline = time.monotonic() + max(patience, _EXIT_SECONDS)
+            for rank in idle:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._children[rank].wait(max(0.0, deadline - time.monotonic()))
+        finally:
+            for child in self._children:
+                child.kill()
+            for child in self._children:
+                child.wait()
+            for pipe in self._pipes:
+                pipe.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _environment(size: int, transport: Transport) -> dict[str, str]:
+    """The ranks share the cores and stay on loopback, unless the caller's variables differ."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // size))}
+    if transport.name == "nccl":  # which opens sockets of its own
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    return {**defaults, **os.environ}
+
+
+def _stand_in(outcome: Outcome, problem: Exception) -> CollectiveError:
+    """For a result or an exception that pickle cannot carry."""
+    if outcome.traceback:
+        return CollectiveError(f"rank {outcome.rank} raised {outcome.value}")
+    return UnsupportedError(f"the result of rank {outcome.rank} cannot be pickled: {problem}")
+
+
+def serve(descriptor: int) -> None:
+    """The life of a rank's process."""
+    os.set_inheritable(descriptor, False)
+    pipe = Connection(descriptor)
+    signal.signal(signal.SIGINT, lambda *_: None)  # on Ctrl-C, it is the parent that ends the ranks
+    sys.argv, meeting, timeout, pickled = pickle.loads(pipe.recv_bytes())
+    jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(pipe, jobs, meeting), daemon=True).start()
+    try:
+        transport = pickle.loads(pickled)
+        world = Group(transport.open(meeting), transport.name, timeout)
+    except Exception as error:
+        _report(pipe, failed(meeting.rank, error))
+        return
+    adopt(world)
+    with world:
+        while pickled := jobs.get():
+            packed, last = pickle.loads(pickled)
+            _report(pipe, perform(partial(_unpack_and_run, packed), world, last))
+
+
+def _unpack_and_run(packed: bytes, world: Group) -> Any:
+    return pickle.loads(packed)(world)
+
+
+def _listen(pipe: Connection, jobs: "queue.SimpleQueue[bytes]", meeting: Meeting) -> None:
+    try:
+        while True:
+            jobs.put(pipe.recv_bytes())
+    except (EOFError, OSError):  # the parent is gone, so nobody else will tidy up
+        shutil.rmtree(os.path.dirname(meeting.address), ignore_errors=True)
+        os._exit(1)
+
+
+def _report(pipe: Connection, outcome: Outcome) -> None:
+    summary = None if outcome.error is None else f"{type(outcome.error).__name__}: {outcome.error}"
+    plain = outcome._replace(value=summary, error=None)
+    try:
+        pickled = cloudpickle.dumps((outcome.value, outcome.error))
+    except Exception as problem:
+        pickled = pickle.dumps((None, _stand_in(plain, problem)))
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    pipe.send_bytes(pickle.dumps((plain, pickled)))

@@ -1,0 +1,1 @@
+"""The pipeline of a call: flatten, describe, plan, differentiate, run and unflatten."""

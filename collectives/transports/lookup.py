@@ -1,0 +1,32 @@
+"""Finds transports, without waking the plugins that offer them."""
+
+import contextlib
+
+from collectives.core.errors import ArgumentError
+from collectives.plugins.registry import registry
+from collectives.plugins.transport import Transport
+from collectives.transports.shm import SharedMemory
+
+
+def known_transports() -> list[Transport]:
+    """Those of all plugins and `shm`, the highest priority first. `threads` is `launch`'s own."""
+    found: list[Transport] = [SharedMemory()]
+    for plugin in registry.plugins():
+        if plugin.parts:
+            found += plugin.parts.transports
+        elif plugin.dormant and plugin.hooks:
+            with contextlib.suppress(Exception):  # it is reported when the plugin wakes
+                found += plugin.hooks.transports()
+    return sorted(found, key=lambda transport: -transport.priority)
+
+
+def find_transport(name: object) -> Transport:
+    known = known_transports()
+    for transport in known:
+        if isinstance(name, str) and transport.name == name.strip().lower():
+            return transport
+    names = ", ".join(f"'{transport.name}'" for transport in known)
+    raise ArgumentError(
+        f"transport is {name!r}, but must be one of {names}, or 'threads' in launch."
+        + registry.failures()
+    )

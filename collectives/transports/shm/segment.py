@@ -1,0 +1,98 @@
+"""The memory that a group shares. It has no name, so it is gone with the last process to map it."""
+
+import errno
+import fcntl
+import mmap
+import os
+
+import _collectives_shm as native
+import numpy as np
+
+from collectives.core.dtypes import Array
+from collectives.core.errors import PeerError, UnsupportedError
+from collectives.transports.shm.neighbours import TOO_MANY_FILES
+from collectives.transports.wire import aligned
+
+ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
+EPITAPH_BYTES = 2048
+_MESSAGE_BYTES = 1792 << 10  # of each rank, shared among its peers
+_MOST_BOX_BYTES = 256 << 10  # so that a sender and its receiver soon copy side by side
+_SLOT_BYTES = 1 << 20  # Python drives most rounds, so they had better be few
+
+
+class Layout:
+    """Counters, then for each rank an epitaph, two slots, and two boxes for each peer."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.counters = native.ROUNDS + 2 * size + 2 * size * size
+        self.directory = aligned(8 * size, 128)  # a slot's offset and length for each peer
+        self.slot = _SLOT_BYTES + 64 * size if size > 1 else 64 << 10
+        self.box = min(_MOST_BOX_BYTES, _MESSAGE_BYTES // 2 // max(1, size - 1) // 64 * 64)
+        self.start = aligned(self.counters * native.STRIDE, mmap.PAGESIZE)
+        own = EPITAPH_BYTES + 2 * (self.directory + self.slot) + 2 * (size - 1) * self.box
+        self.stride = aligned(own, mmap.PAGESIZE)
+        self.nbytes = self.start + size * self.stride
+
+    def rounds(self, rank: int) -> int:
+        """The counter of the rounds that a rank has come to."""
+        return int(native.ROUNDS + rank)
+
+    def closed(self, rank: int) -> int:
+        return self.rounds(self.size + rank)
+
+    def boxes(self, sender: int, receiver: int) -> tuple[int, int]:
+        """The counters of the boxes that have been filled, and of those that have been emptied."""
+        first = self.closed(self.size) + 2 * (sender * self.size + receiver)
+        return first, first + 1
+
+
+def create(size: int) -> int:
+    """A descriptor for a new segment. Every page exists and must stay, so no access can fault."""
+    nbytes, descriptor = Layout(size).nbytes, -1
+    try:
+        descriptor = os.memfd_create("collectives", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.fchmod(descriptor, 0o600)
+        os.posix_fallocate(descriptor, 0, nbytes)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except OSError as error:
+        if descriptor >= 0:
+            os.close(descriptor)
+        raise _lack_of_room(error, nbytes) from error
+    return descriptor
+
+
+def _lack_of_room(error: OSError, nbytes: int) -> UnsupportedError:
+    if error.errno == errno.EMFILE:
+        return UnsupportedError(TOO_MANY_FILES)
+    return UnsupportedError(
+        f"there is no space for {nbytes:,} bytes of shared memory: {error}. Free some memory, "
+        "raise the process's limits, or use the transport 'gloo'."
+    )
+
+
+class Segment:
+    """Takes over the descriptor. `maker` is the rank that it came from."""
+
+    def __init__(self, descriptor: int, rank: int, size: int, maker: int = 0) -> None:
+        self.layout = layout = Layout(size)
+        try:
+            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            if not sealed or os.fstat(descriptor).st_size != layout.nbytes:
+                raise PeerError(f"rank {maker} made a segment of another layout.", [maker])
+            memory = mmap.mmap(descriptor, layout.nbytes)
+        except OSError as error:
+            raise _lack_of_room(error, layout.nbytes) from error
+        finally:
+            os.close(descriptor)
+        self.counters = native.Counters(memory, layout.counters, rank, size)
+        areas = np.frombuffer(memory, np.uint8)[layout.start :].reshape(size, layout.stride)
+        lengths = [EPITAPH_BYTES, *[layout.directory, layout.slot] * 2]
+        self.epitaphs, *halves, self._boxes = np.split(areas, np.cumsum(lengths), axis=1)
+        # Rounds take turns between two of each, so that one is filled while the other is read.
+        self.directories = [[row.data.cast("I") for row in half] for half in halves[::2]]
+        self.slots: list[list[Array]] = [list(half) for half in halves[1::2]]
+
+    def box(self, sender: int, receiver: int, turn: int) -> Array:
+        start = (2 * (receiver - (receiver > sender)) + turn % 2) * self.layout.box
+        return self._boxes[sender, start : start + self.layout.box]
