@@ -1,6 +1,5 @@
 """The kernel's threads."""
 
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 from collectives import dispatch
+from collectives.engines.host.cpus import usable_cpus
 from tests.support.scripts import run_python
 
 pytest.importorskip("_collectives_kernel")
@@ -36,7 +36,7 @@ os.sched_setaffinity(0, cpus)
 print(helpers_started())
 """
     started = run_python(PRELUDE + script, OMP_NUM_THREADS="1").stdout.split()
-    assert started == ["0", "0", "1" if len(os.sched_getaffinity(0)) > 1 else "0"]
+    assert started == ["0", "0", "1" if usable_cpus() > 1 else "0"]
 
 
 @on_linux

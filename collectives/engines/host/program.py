@@ -10,11 +10,15 @@ from collectives.core.exchange import Exchange
 from collectives.core.reductions import ReduceOp
 from collectives.core.weights import Weights
 from collectives.engines.host import numpy_fold
+from collectives.engines.host.cpus import cpu_quota
 
 try:
     import _collectives_kernel as kernel
 except ImportError:
     kernel = None
+else:
+    if _quota := cpu_quota():
+        kernel.set_cpu_quota(_quota)
 
 
 class Program:

@@ -226,6 +226,7 @@ NB_MODULE(_collectives_kernel, m) {
   // So that the package's other modules share these helpers.
   m.attr("run_on_threads") = nb::capsule(reinterpret_cast<void*>(&run_on_threads));
   m.def("threads", thread_limit);
+  m.def("set_cpu_quota", set_cpu_quota);
   m.def("variant", [] { return current_variant().name; });
   m.def("streaming_traffic", streaming_traffic);
   m.def("stream_from", stream_from);

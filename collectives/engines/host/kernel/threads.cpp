@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <cstdlib>
 #include <exception>
 #include <mutex>
@@ -122,11 +123,16 @@ Helpers* helpers = [] {
   return new Helpers;
 }();
 
+std::size_t cpu_quota = SIZE_MAX;
+
 }  // namespace
+
+void set_cpu_quota(std::size_t cpus) { cpu_quota = cpus; }
 
 std::size_t thread_limit() {
   std::size_t limit = Affinity().count();
   if (limit == 0) limit = std::max(1u, std::thread::hardware_concurrency());
+  limit = std::min(limit, cpu_quota);
   const char* setting = std::getenv("OMP_NUM_THREADS");
   long asked = setting ? std::strtol(setting, nullptr, 10) : 0;
   return asked > 0 ? std::min<std::size_t>(limit, asked) : limit;
