@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from collectives import Call, ReduceOp, empty
 
-_LEAST_BYTES, MOST_BYTES = 1 << 20, 1 << 30  # before MPI 4, a count is an int
+_LEAST_BYTES, _MOST_BYTES = 1 << 20, 1 << 30  # before MPI 4, a count is an int
 # Not every MPI has narrow floats, and its min and max drop NaN. Some saturate narrow integers.
 _FLOATS, _INTEGERS = ("float32", "float64"), ("int32", "int64")
 _OPS = {
@@ -31,7 +31,7 @@ def why_not(call: Call) -> str | None:
     for leaf in call.leaves:
         if any(device.backend != "numpy" for device in leaf.devices):
             return "MPI's own collectives take NumPy arrays"
-        if not _LEAST_BYTES <= leaf.sources[0].nbytes <= MOST_BYTES:
+        if not _LEAST_BYTES <= leaf.sources[0].nbytes <= _MOST_BYTES:
             return "an array is too small or too large for MPI's own collective"
         if leaf.op and leaf.dtype.name not in _OPS.get(leaf.op, (None, ()))[1]:
             return f"MPI has no such {leaf.op.value} of {leaf.dtype}"
@@ -48,11 +48,12 @@ def run(
 ) -> list[Any]:
     results = []
     for leaf, x, out in zip(call.leaves, arrays or [None] * len(outs), outs):
-        result = out if _is_dense(out) else empty(leaf.sources[0].shape, leaf.dtype, "numpy")
+        # A collective cannot be cancelled, and writes on after an error. So it never gets `out`.
+        result = empty(leaf.sources[0].shape, leaf.dtype, "numpy")
         own = MPI.IN_PLACE
-        if leaf.op and x is not result and _is_dense(x):
+        if leaf.op and _is_dense(x):
             own = x
-        elif x is not None and x is not result:
+        elif x is not None:
             result[...] = x
         if leaf.op:
             wait(comm.Iallreduce(own, result, _OPS[leaf.op][0]), timeout)
@@ -61,7 +62,8 @@ def run(
         if leaf.op is ReduceOp.MEAN:
             with np.errstate(all="ignore"):
                 result /= call.members
-        results.append(result)
+        unchanged = not leaf.op and x is not None and x is out
+        results.append(out if unchanged else result)
     return results
 
 

@@ -1,10 +1,8 @@
 """A link on a communicator of its own. MPI's waits have no deadline, so it polls requests."""
 
-import atexit
 import json
 import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -21,11 +19,13 @@ from collectives_mpi import calls
 # MPI's tags. 0 and 1 are the library's channels.
 _ROLL_CALL, _FAREWELL = 2, 3
 _FAREWELL_BYTES = 1024  # small enough to leave without waiting for its receiver
+_PIECE_BYTES = 1 << 20  # so that a piece is still in the cache when it is copied
 _SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.001
 _SETTLE_SECONDS = 1.0  # a farewell may overtake the end of a long message
 
 # Links that are closed, but that MPI may still deliver to.
 _closed: set["MpiLink"] = set()
+_forked = False
 
 
 class MpiLink(Link):
@@ -43,9 +43,37 @@ class MpiLink(Link):
     def exchange(
         self, sends: Parcels, receives: Parcels, timeout: float | None, channel: int = 0
     ) -> None:
-        comm, sends, receives = self._usable(), _cut(sends), _cut(receives)
-        requests = [comm.Irecv(array, peer, channel) for peer, array in receives]
-        requests += [comm.Isend(array, peer, channel) for peer, array in sends]
+        """Receives through buffers: MPI finishes a receive that has begun, even after an error."""
+        comm = self._usable()
+        buffers = {peer: np.empty(min(a.size, _PIECE_BYTES), np.uint8) for peer, a in receives}
+        longest = max([array.size for _, array in (*sends, *receives)], default=0)
+        for start in range(0, longest, _PIECE_BYTES):
+            pieces = _pieces(receives, start)
+            staged = [(peer, buffers[peer][: piece.size]) for peer, piece in pieces]
+            self._swap(comm, _pieces(sends, start), staged, timeout, channel)
+            for (_, piece), (_, arrived) in zip(pieces, staged):
+                piece[:] = arrived
+
+    def borrow(
+        self, sends: Parcels, receives: Parcels, timeout: float | None
+    ) -> list[NDArray[np.uint8]]:
+        """These receives are the library's scratch arrays, which a late write cannot harm."""
+        comm = self._usable()
+        longest = max([array.size for _, array in (*sends, *receives)], default=0)
+        for start in range(0, longest, _PIECE_BYTES):
+            self._swap(comm, _pieces(sends, start), _pieces(receives, start), timeout, 0)
+        return [array for _, array in receives]
+
+    def _swap(
+        self,
+        comm: MPI.Intracomm,
+        sends: Parcels,
+        receives: Parcels,
+        timeout: float | None,
+        tag: int,
+    ) -> None:
+        requests = [comm.Irecv(array, peer, tag) for peer, array in receives]
+        requests += [comm.Isend(array, peer, tag) for peer, array in sends]
         self._wait(requests, [peer for peer, _ in (*receives, *sends)], len(receives), timeout)
 
     def share(self, nbytes: int, timeout: float | None) -> Sequence[NDArray[np.uint8]]:
@@ -79,7 +107,7 @@ class MpiLink(Link):
 
     def close(self, failure: PeerError | None = None) -> None:
         with self._lock:
-            if not self._open or MPI.Is_finalized():
+            if not self._open or _forked or MPI.Is_finalized():
                 return
             self._open, self._failed = False, failure is not None
             ranks = failure.ranks[:64] if failure else None
@@ -88,6 +116,8 @@ class MpiLink(Link):
         _closed.add(self)
 
     def _usable(self) -> MPI.Intracomm:
+        if _forked:
+            raise PeerError("the group belongs to the parent of this forked process.")
         if not self._open:
             raise self.departed([self.rank])
         if MPI.Is_finalized():  # any other call would abort the process
@@ -119,7 +149,7 @@ class MpiLink(Link):
                 time.sleep(min(waited / 100, _LONGEST_NAP) if peers else 0)
         except BaseException as error:
             for request in filter(None, requests[:receives]):
-                request.Cancel()  # or a late message would land in the caller's array
+                request.Cancel()
             self._unfinished += filter(None, requests)
             if isinstance(error, MPI.Exception):
                 raise PeerError(f"MPI failed: {error}", self._peers) from error
@@ -177,21 +207,26 @@ def join(comm: MPI.Intracomm, timeout: float | None) -> MpiLink:
     return MpiLink(duplicate, int((hosts[: comm.rank] == hosts[comm.rank]).all(axis=1).sum()))
 
 
-def _cut(parcels: Parcels) -> Parcels:
-    return [
-        (peer, array[start : start + calls.MOST_BYTES])
-        for peer, array in parcels
-        for start in range(0, array.size, calls.MOST_BYTES)
-    ]
+def _pieces(parcels: Parcels, start: int) -> Parcels:
+    stop = start + _PIECE_BYTES
+    return [(peer, array[start:stop]) for peer, array in parcels if start < array.size]
 
 
 def _free_finished() -> None:
     _closed.difference_update([link for link in _closed.copy() if link.try_to_free()])
 
 
-@atexit.register
-def _abort_after_uncaught_error() -> None:
+def abort_at_exit() -> None:
     """`MPI_Finalize` waits for every rank, and so for ever for one that hangs."""
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+    if not _forked:
         time.sleep(_SETTLE_SECONDS)  # for the peers to hear of the error, and report it
         set_abort_status(1)
+
+
+def _disown() -> None:
+    """A forked child is no rank. It must not speak on its parent's communicators."""
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import math
+import os
 import socket
 import threading
 import time
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -28,6 +30,7 @@ _INTRODUCTIONS, _FAREWELL, _NEVER_SENT = 2, 3, 4
 _FAREWELL_BYTES = 4096
 _MOST_INTRODUCTION = 1 << 20
 _SETTLE_SECONDS = 1.0  # for helpers to report what a peer delivered before it went
+_links: "WeakSet[GlooLink]" = WeakSet()
 
 
 class _Exit(NamedTuple):
@@ -47,6 +50,7 @@ class GlooLink(Link):
     """For each rank, the GPUs that it offers to NCCL."""
     store: Store | None = None
     """Where NCCL's ranks will meet. Rank 0 may serve it for them, even if it has no GPU."""
+    _inherited = False
 
     def __init__(
         self,
@@ -68,9 +72,10 @@ class GlooLink(Link):
         self._helpers = Helpers()
         self._exits: dict[int, _Exit] = {}
         self._unwatched: dict[int, tuple[Work, NDArray[np.uint8]]] = {}
-        self._lock = threading.Lock()
+        self._lock, self._hung_up = threading.Lock(), threading.Event()
         self._frame_tensors = [torch.from_numpy(frame) for frame in self._frames]
         self._group: Any = connected(rank, size, gather, device, timeout, check)
+        _links.add(self)
         with self.starting():
             for peer in self._peers:
                 text = np.zeros(_FAREWELL_BYTES, np.uint8)
@@ -175,9 +180,19 @@ class GlooLink(Link):
                 group.recv([torch.empty(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
         self._helpers.stop(_SETTLE_SECONDS)
         self._unwatched, self.store = {}, None
+        self._hung_up.set()
+
+    def disown(self) -> None:
+        """In a forked child. To use or even free torch's objects would cut the parent's links."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).copy()))
+        self._group, self._inherited = None, True
 
     def _usable(self) -> Any:
         if (group := self._group) is None:
+            if self._inherited:
+                raise PeerError("the group belongs to the parent of this forked process.")
+            # Until another thread's `close` has hung up, gloo may still write the caller's arrays.
+            self._hung_up.wait((self.size + 1) * _SETTLE_SECONDS)
             raise self.departed([self.rank])
         return group
 
@@ -247,6 +262,14 @@ class GlooLink(Link):
         return PeerError(
             f"gloo lost its connection to one of ranks {sorted(peers)}.", sorted(peers)
         )
+
+
+def _disown() -> None:
+    for link in list(_links):
+        link.disown()
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 def _tensor(array: NDArray[np.uint8]) -> torch.Tensor:

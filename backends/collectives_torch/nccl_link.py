@@ -78,6 +78,10 @@ class NcclLink(GlooLink):
             self._communicators[devices] = kind(store, self.rank, self.size, options)
         return self._communicators[devices]
 
+    def disown(self) -> None:
+        super().disown()
+        vars(self).pop("_communicators", None)
+
     def close(self, failure: PeerError | None = None) -> None:
         super().close(failure)
         while self._communicators:
