@@ -50,6 +50,11 @@ class Mpi(Transport):
 
         return join(handle, timeout)
 
+    def abort(self) -> None:
+        """End the whole job at exit, if this process has used MPI. For an uncaught error."""
+        if link := sys.modules.get("collectives_mpi.link"):
+            link.abort_at_exit()
+
 
 def _require_running(mpi: Any) -> None:
     """Any other call would abort the process."""

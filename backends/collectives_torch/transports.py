@@ -66,6 +66,11 @@ class Gloo(Transport):
         from collectives_torch.rendezvous import RollCall
 
         group: Any = handle
+        if any(group._get_backend(kind).name() == "fake" for kind in group._device_types):
+            raise UnsupportedError(
+                "torch's process group has the backend 'fake', which joins no processes. Use "
+                "'gloo' or 'nccl', or to run alone on purpose, collectives.launch(fn, 1)."
+            )
         roll = RollCall(group.get_group_store, group.rank(), group.size(), timeout)
         device = _named_device() or partial(ProcessGroupGloo.create_default_device, lazy_init=False)
         return self._meet(roll, device)

@@ -1,6 +1,7 @@
 """What the environment says of a launch, so that no process of one ever runs alone unawares."""
 
 import os
+import sys
 
 from collectives.core.errors import UnsupportedError
 
@@ -24,9 +25,22 @@ _SIZES = {
     "FLUX_JOB_SIZE": _SCHEDULER,
     "JSM_NAMESPACE_SIZE": _SCHEDULER,
     "PALS_LOCAL_SIZE": _SCHEDULER,
+    "HOROVOD_SIZE": _SCHEDULER,
+    "MEGASCALE_NUM_SLICES": _SCHEDULER,
 }
+# Variables with an entry for each host or process, and with the extents of a grid of them.
+_LISTS = dict.fromkeys(["TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES"], _SCHEDULER)
+_GRIDS = dict.fromkeys(["TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"], _SCHEDULER)
 # Launchers that tell a process its rank, but not how many there are.
-_RANKS = {"PMIX_RANK": _MPIEXEC, "PALS_RANKID": _SCHEDULER, "RANK": _TORCHRUN}
+_RANKS = {
+    "PMIX_RANK": _MPIEXEC,
+    "PALS_RANKID": _SCHEDULER,
+    "RANK": _TORCHRUN,
+    "HOROVOD_RANK": _SCHEDULER,
+    "TPU_WORKER_ID": _SCHEDULER,
+    "CLOUD_TPU_TASK_ID": _SCHEDULER,
+}
+_WAYS_OUT = _SIZES | _LISTS | _GRIDS | _RANKS
 
 
 def is_alone() -> bool:
@@ -41,19 +55,59 @@ def is_alone() -> bool:
     return sizes - {None, ""} == {"1"} and environ.get("WORLD_SIZE", "") in ("", "1")
 
 
+def torch_world() -> object | None:
+    """torch's default process group, if the program has set up one of several processes."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        world: object = dist.group.WORLD
+        return world
+    return None
+
+
+def _jax_processes() -> int:
+    """`jax.process_count()` would start JAX's backends, and wait for the other processes."""
+    distributed = sys.modules.get("jax._src.distributed")
+    return distributed.global_state.num_processes if distributed else 1
+
+
+def in_framework_job() -> bool:
+    """Whether the program has told torch or JAX that this process is one of several."""
+    return torch_world() is not None or _jax_processes() > 1
+
+
+def refuse_unjoined_job(transport: str) -> None:
+    """Raise if a framework knows of other processes. For when no transport has joined them."""
+    if torch_world() is not None:
+        seen, rank, size = "torch.distributed.init_process_group", "get_rank", "get_world_size"
+        module = "torch.distributed"
+    elif _jax_processes() > 1:
+        seen, rank, size = "jax.distributed.initialize", "process_index", "process_count"
+        module = "jax"
+    else:
+        return
+    way_out = f"Call collectives.connect('host:port', {module}.{rank}(), {module}.{size}())."
+    raise _unjoined(seen, transport, way_out, "use collectives.launch(fn, 1)")
+
+
 def refuse_unjoined_launch(transport: str) -> None:
-    """Raise if this process is one of several. For when no transport has joined them."""
-    sizes = [name for name in _SIZES if os.environ.get(name)]
-    if "SLURM_STEP_NUM_TASKS" in sizes and "SLURM_NTASKS" in sizes:
-        sizes.remove("SLURM_NTASKS")  # it counts the whole job, of which this is one step
-    evidence = [name for name in sizes if os.environ[name] != "1"]
-    evidence += [name for name in _RANKS if os.environ.get(name, "0") not in ("", "0")]
+    """Raise if a variable tells of other processes. For when no transport has joined them."""
+    values = {name: os.environ.get(name, "").strip() for name in _WAYS_OUT}
+    if values["SLURM_STEP_NUM_TASKS"] == "1":
+        values["SLURM_NTASKS"] = ""  # it counts the whole job, of which this is one step
+    evidence = [name for name in _SIZES if values[name] not in ("", "1")]
+    evidence += [name for name in _LISTS if "," in values[name].strip(",")]
+    evidence += [name for name in _GRIDS if set(values[name].split(",")) - {"", "1"}]
+    evidence += [name for name in _RANKS if values[name] not in ("", "0")]
     if evidence:
-        name, way_out = evidence[0], (_SIZES | _RANKS)[evidence[0]]
-        who = "no transport can" if transport == "auto" else f"'{transport}' cannot"
-        if transport != "auto":
-            way_out = f"Try transport='auto'. {way_out}"
-        raise UnsupportedError(
-            f"{name}={os.environ[name]} says that this process is one of several, but {who} join "
-            f"them. {way_out} To run alone on purpose, unset {name}."
-        )
+        name, alone = evidence[0], f"unset {' '.join(evidence)}"
+        raise _unjoined(f"{name}={values[name]}", transport, _WAYS_OUT[name], alone)
+
+
+def _unjoined(seen: str, transport: str, way_out: str, alone: str) -> UnsupportedError:
+    who = "no transport can" if transport == "auto" else f"'{transport}' cannot"
+    if transport != "auto":
+        way_out = f"Try transport='auto'. {way_out}"
+    return UnsupportedError(
+        f"{seen} says that this process is one of several, but {who} join them. {way_out} To run "
+        f"alone on purpose, {alone}."
+    )

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import traceback
 
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
@@ -11,7 +10,7 @@ from collectives.groups.connection import DEFAULT_TIMEOUT, parse_timeout
 from collectives.groups.group import Group
 from collectives.launcher import environment
 from collectives.launcher.addresses import parse_address
-from collectives.launcher.outcomes import launched
+from collectives.launcher.outcomes import launched, uncaught_error
 from collectives.launcher.select_transport import AUTO, select_transport
 from collectives.plugins.transport import Meeting, Transport
 from collectives.runtime.entry import entry_point
@@ -28,8 +27,9 @@ _initial: Group | None = None
 def init(transport: str = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> Group:
     """The world of the processes that `torchrun`, `mpiexec` or `launch` started.
 
-    A process that was started alone gets a world of one. One of several that cannot be joined gets
-    an error. Until that world is closed, later calls return it, whatever their arguments.
+    Failing those, it is the world of torch's default process group. A process that is alone gets a
+    world of one. One of several that cannot be joined gets an error. Until that world is closed,
+    later calls return it, whatever their arguments, unless a lone process has joined a job since.
 
     >>> with collectives.init() as world:
     ...     world.rank, world.size
@@ -39,6 +39,8 @@ def init(transport: str = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> Gr
     name, timeout = _parse_transport(transport), parse_timeout(timeout)
     if world := launched.get():
         return world
+    if _initial and _initial.transport == "threads" and environment.in_framework_job():
+        _initial = None  # it is from before the job was set up
     if _initial is None or _initial._connection.ended:
         _initial = _from_environment(name, timeout)
     return _initial
@@ -51,10 +53,16 @@ def adopt(world: Group) -> None:
 
 
 def _from_environment(name: str, timeout: float | None) -> Group:
-    if not environment.is_alone():
-        for transport in _candidates(name):
-            if link := transport.from_environment(timeout):
-                return _kept(select_transport(link, transport, name, timeout))
+    started_alone = environment.is_alone()
+    for transport in [] if started_alone else _candidates(name):
+        if link := transport.from_environment(timeout):
+            return _kept(select_transport(link, transport, name, timeout))
+    handle = environment.torch_world()
+    for transport in [] if handle is None else _candidates(name):
+        if link := transport.wrap(handle, timeout):
+            return _kept(select_transport(link, transport, name, timeout))
+    environment.refuse_unjoined_job(name)
+    if not started_alone:
         environment.refuse_unjoined_launch(name)
     return _kept(Group(ThreadLink(Hub(1), 0), "threads", timeout))
 
@@ -134,10 +142,14 @@ def _is_over(world: Group) -> bool:
     return all(group._connection.ended for group in [world, *world._subgroups])
 
 
+@atexit.register
 def _close_worlds() -> None:
-    uncaught = getattr(sys, "last_value", None)
+    uncaught = uncaught_error()
     for process, world in reversed(_open_worlds):
         if process == os.getpid():
             unheard = world._leave(uncaught)
             if unheard and uncaught is None:  # of a non-blocking call that nobody waited for
                 traceback.print_exception(unheard[0])
+    for transport in known_transports() if uncaught else []:
+        if abort := getattr(transport, "abort", None):
+            abort()

@@ -1,12 +1,15 @@
-"""How a rank's function ended, and which of several failures came first."""
+"""How a rank's function or program ended, and which of several failures came first."""
 
+import dis
+import os
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from collectives.core.errors import PeerError
+from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
 from collectives.groups.group import Group
 
 # An error that only echoes another rank's is less of a cause than that one.
@@ -32,18 +35,45 @@ def failed(rank: int, error: BaseException) -> Outcome:
     return Outcome(rank, None, error, (kind, time.monotonic()), text)
 
 
+def stand_in(outcome: Outcome, problem: Exception) -> CollectiveError:
+    """For a result or an exception that pickle cannot carry."""
+    if outcome.traceback:
+        return CollectiveError(f"rank {outcome.rank} raised {outcome.value}")
+    return UnsupportedError(f"the result of rank {outcome.rank} cannot be pickled: {problem}")
+
+
 def perform(job: Callable[[Group], Any], world: Group, last: bool) -> Outcome:
     """A rank that fails or is done leaves its groups, so that no peer waits for it."""
     launched.set(world)
+    process = os.getpid()
     try:
         value = job(world)
+        if os.getpid() != process:
+            sys.exit()
         if last:
             world.close()
         return Outcome(world.rank, value)
     except BaseException as error:
+        if os.getpid() != process:  # a child that the job forked must not answer for the rank
+            raise
         outcome = failed(world.rank, error)
         world._leave(error)
         return outcome
+
+
+def uncaught_error() -> BaseException | None:
+    """At exit, the exception that ended the program, if one did.
+
+    pytest and consoles also put those that they have handled in `sys.last_value`. An uncaught one
+    reached the outermost frame, which then ran no further than to raise it again.
+    """
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace = getattr(error, "__traceback__", None)
+    if trace is None or trace.tb_frame.f_back or hasattr(sys, "ps1"):
+        return None
+    frame = trace.tb_frame
+    raised_again = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RERAISE", "RAISE_VARARGS")
+    return error if raised_again or frame.f_lasti == trace.tb_lasti else None
 
 
 def first_cause(outcomes: Iterable[Outcome]) -> BaseException | None:

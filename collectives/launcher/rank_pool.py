@@ -1,5 +1,6 @@
 """Starts ranks on this machine, runs functions on them, and leaves nothing of them behind."""
 
+import os
 import queue
 import time
 from collections.abc import Callable
@@ -40,7 +41,7 @@ class RankPool:
         self.size, timeout = parse_int(size, "size"), parse_timeout(timeout)
         if self.size < 1:
             raise ArgumentError(f"size is {size}, but there must be at least one rank.")
-        self.closed = False
+        self.closed, self._owner = False, os.getpid()
         self._ranks: _Ranks
         if isinstance(transport, str) and transport.strip().lower() == "threads":
             self._ranks = RankThreads(self.size, timeout)
@@ -64,6 +65,11 @@ class RankPool:
             raise
         return [outcomes[rank].value for rank in range(self.size)]
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy. The ranks are its parent's to use and to end."""
+        return os.getpid() != self._owner
+
     def _collect(self) -> dict[int, Outcome]:
         outcomes: dict[int, Outcome] = {}
         deadline = None
@@ -80,7 +86,7 @@ class RankPool:
 
     def close(self, patience: float = 30.0) -> None:
         """End the ranks: by force, those that have not gone after `patience` seconds."""
-        if not self.closed:
+        if not self.closed and not self.inherited:
             self.closed = True
             self._ranks.stop(patience)
 

@@ -12,25 +12,23 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 import cloudpickle
 
-from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
+from collectives.core.errors import PeerError, UnsupportedError
+from collectives.engines.host.cpus import usable_cpus
 from collectives.groups.group import Group
-from collectives.launcher.joining import adopt
-from collectives.launcher.outcomes import DIED, Outcome, failed, perform
-from collectives.launcher.shipping import sent_by_value_if_need_be
+from collectives.launcher import shipping
+from collectives.launcher.outcomes import DIED, Outcome, stand_in
 from collectives.plugins.transport import Meeting, Transport
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from collectives.launcher.rank_processes import serve; serve(int(sys.argv[1]))"
+    "import collectives.launcher.rank_main as _rank; _rank.serve(int(sys.argv[1]))"
 )
 _LEAST_START_SECONDS = 120.0  # a short timeout is meant for calls, not for importing a framework
 _POLL_SECONDS = 0.2
@@ -48,9 +46,8 @@ class RankProcesses:
         try:
             for rank in range(size):
                 meeting = Meeting(rank, size, to_meet, os.path.join(self._folder, "meeting"))
-                self._spawn(environment).send_bytes(
-                    cloudpickle.dumps((sys.argv, meeting, timeout, cloudpickle.dumps(transport)))
-                )
+                settings = os.getpid(), sys.argv, meeting, timeout, cloudpickle.dumps(transport)
+                self._spawn(environment).send_bytes(cloudpickle.dumps(settings))
         except BaseException:
             self.stop(0)
             raise
@@ -68,8 +65,7 @@ class RankProcesses:
 
     def pack(self, job: Callable[[Group], Any]) -> bytes:
         try:
-            with sent_by_value_if_need_be(job):
-                return bytes(cloudpickle.dumps(job))
+            return shipping.pack(job)
         except Exception as error:
             raise UnsupportedError(
                 f"fn cannot be sent to another process: {error}. Make such objects inside it."
@@ -90,19 +86,25 @@ class RankProcesses:
                 # A process that the rank has forked may keep its pipe open after its death.
                 exited = self._children[rank].poll() is not None
                 if (readable := self._pipes[rank].poll()) or exited:
-                    self._busy.remove(rank)
-                    return self._read(rank) if readable else self._death(rank)
+                    if outcome := self._read(rank) if readable else self._death(rank):
+                        self._busy.remove(rank)
+                        return outcome
         raise queue.Empty
 
-    def _read(self, rank: int) -> Outcome:
+    def _read(self, rank: int) -> Outcome | None:
+        """None if the rank only asked for one of the script's definitions."""
         try:
-            outcome, pickled = pickle.loads(self._pipes[rank].recv_bytes())
+            message = pickle.loads(self._pipes[rank].recv_bytes())
+            if isinstance(message, str):
+                self._pipes[rank].send_bytes(shipping.pack_definition(message))
+                return None
         except (EOFError, OSError):
             return self._death(rank)
+        outcome, pickled = message
         try:
             value, error = pickle.loads(pickled)
         except Exception as problem:
-            value, error = None, _stand_in(outcome, problem)
+            value, error = None, stand_in(outcome, problem)
         return Outcome(rank, value, error, outcome.order, outcome.traceback)
 
     def _death(self, rank: int) -> Outcome:
@@ -138,62 +140,7 @@ class RankProcesses:
 
 def _environment(size: int, transport: Transport) -> dict[str, str]:
     """The ranks share the cores and stay on loopback, unless the caller's variables differ."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // size))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // size))}
     if transport.name == "nccl":  # which opens sockets of its own
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
     return {**defaults, **os.environ}
-
-
-def _stand_in(outcome: Outcome, problem: Exception) -> CollectiveError:
-    """For a result or an exception that pickle cannot carry."""
-    if outcome.traceback:
-        return CollectiveError(f"rank {outcome.rank} raised {outcome.value}")
-    return UnsupportedError(f"the result of rank {outcome.rank} cannot be pickled: {problem}")
-
-
-def serve(descriptor: int) -> None:
-    """The life of a rank's process."""
-    os.set_inheritable(descriptor, False)
-    pipe = Connection(descriptor)
-    signal.signal(signal.SIGINT, lambda *_: None)  # on Ctrl-C, it is the parent that ends the ranks
-    sys.argv, meeting, timeout, pickled = pickle.loads(pipe.recv_bytes())
-    jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(pipe, jobs, meeting), daemon=True).start()
-    try:
-        transport = pickle.loads(pickled)
-        world = Group(transport.open(meeting), transport.name, timeout)
-    except Exception as error:
-        _report(pipe, failed(meeting.rank, error))
-        return
-    adopt(world)
-    with world:
-        while pickled := jobs.get():
-            packed, last = pickle.loads(pickled)
-            _report(pipe, perform(partial(_unpack_and_run, packed), world, last))
-
-
-def _unpack_and_run(packed: bytes, world: Group) -> Any:
-    return pickle.loads(packed)(world)
-
-
-def _listen(pipe: Connection, jobs: "queue.SimpleQueue[bytes]", meeting: Meeting) -> None:
-    try:
-        while True:
-            jobs.put(pipe.recv_bytes())
-    except (EOFError, OSError):  # the parent is gone, so nobody else will tidy up
-        shutil.rmtree(os.path.dirname(meeting.address), ignore_errors=True)
-        os._exit(1)
-
-
-def _report(pipe: Connection, outcome: Outcome) -> None:
-    summary = None if outcome.error is None else f"{type(outcome.error).__name__}: {outcome.error}"
-    plain = outcome._replace(value=summary, error=None)
-    try:
-        pickled = cloudpickle.dumps((outcome.value, outcome.error))
-    except Exception as problem:
-        pickled = pickle.dumps((None, _stand_in(plain, problem)))
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    pipe.send_bytes(pickle.dumps((plain, pickled)))

@@ -121,6 +121,10 @@ class Workers:
     def _run(self, rank: int | None, fn: Callable[..., T], args: Any, kwargs: Any) -> list[T]:
         if not callable(fn):
             raise UnsupportedError(f"fn must be a function of the worker, but is {fn!r}.")
+        if self._pool.inherited:
+            raise ArgumentError(
+                "these Workers belong to the parent of this forked process. Make new ones here."
+            )
         if self._pool in _running.get():
             raise ArgumentError("a worker cannot give its own Workers a function: it would hang.")
         with self._turn:

@@ -12,6 +12,7 @@ import pytest
 
 import collectives
 from collectives import ArgumentError, CollectiveError, UnsupportedError
+from collectives.engines.host.cpus import usable_cpus
 from tests.groups.ranks import DEADLINE, wait_until
 from tests.support.scripts import run_python
 
@@ -42,7 +43,7 @@ def test_processes_are_fresh_take_closures_and_share_the_cores(monkeypatch):
         2,
         "shm",
     )
-    share = str(max(1, len(os.sched_getaffinity(0)) // 2))
+    share = str(max(1, usable_cpus() // 2))
     assert results == [(10, share, set()), (11, share, set())]
 
 
