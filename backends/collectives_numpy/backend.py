@@ -1,6 +1,5 @@
 """NumPy arrays and scalars."""
 
-import sys
 from functools import lru_cache
 from typing import Any
 
@@ -10,11 +9,29 @@ from numpy.typing import NDArray
 from collectives import Backend, Device, Memory, TensorSpec, UnsupportedError, as_dtype
 
 _DEVICE = Device("numpy")
+_ARITHMETIC = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "__truediv__")
 
 
 @lru_cache(maxsize=4096)
 def _spec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> TensorSpec:
     return TensorSpec(shape, as_dtype(dtype), _DEVICE)
+
+
+@lru_cache(maxsize=256)
+def _check_class(kind: type, dtype: np.dtype[np.generic]) -> None:
+    """Refuse a subclass whose values mean more than their numbers."""
+    if issubclass(kind, np.ma.MaskedArray):
+        raise UnsupportedError(
+            "it is a masked array, whose mask would be lost. Pass .filled(value), with a value "
+            "that has no effect, as 0 in a sum."
+        )
+    plain = (np.ndarray, dtype.type, np.matrix)  # a matrix's elements are plain, unlike its *
+    for name in _ARITHMETIC:
+        if all(getattr(kind, name, ()) is not getattr(base, name, ()) for base in plain):
+            raise UnsupportedError(
+                f"it is a {kind.__name__}, whose own arithmetic would be lost. Bring the members "
+                "to one unit or scale, if they have any, and pass np.asarray(x) of each."
+            )
 
 
 class NumpyBackend(Backend):
@@ -28,9 +45,11 @@ class NumpyBackend(Backend):
         return isinstance(value, np.ndarray | np.generic)
 
     def describe(self, tensor: NDArray[Any]) -> TensorSpec:
-        if type(tensor) is not np.ndarray and "numpy.ma" in sys.modules and np.ma.isMA(tensor):
-            raise UnsupportedError("it is a masked array, whose mask would be lost. Use .filled().")
-        return _spec(tensor.shape, tensor.dtype)
+        spec = _spec(tensor.shape, tensor.dtype)
+        kind: type = type(tensor)
+        if kind is not np.ndarray and kind is not tensor.dtype.type:
+            _check_class(kind, tensor.dtype)
+        return spec
 
     def to_host(self, tensor: NDArray[Any]) -> NDArray[Any]:
         dtype = tensor.dtype

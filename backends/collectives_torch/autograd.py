@@ -12,6 +12,11 @@ from collectives import Autograd, ReduceOp
 Backward = Callable[[list[Tensor], list[Tensor]], list[Tensor | None]]
 
 
+def _plain(gradient: Tensor) -> Tensor:
+    """A gradient may be sparse, or the result of one of torch's collectives that is under way."""
+    return gradient.clone() if hasattr(gradient, "wait") else gradient.to_dense()
+
+
 class Collective(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -29,7 +34,7 @@ class Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         saved = list(ctx.saved_tensors)
-        inputs = ctx.run_backward([gradient.to_dense() for gradient in gradients], saved)
+        inputs = ctx.run_backward(list(map(_plain, gradients)), saved)
         return None, None, None, *inputs, *[None] * len(saved)
 
 
@@ -54,7 +59,8 @@ class TorchAutograd(Autograd):
             before = accumulate(tensors[:-1], torch.mul, initial=one)
             after = [*accumulate(tensors[:0:-1], torch.mul, initial=one)][::-1]
             return [(a * b).conj() for a, b in zip(before, after)]
-        stacked = torch.stack([tensor.detach() for tensor in tensors])
+        with torch.autocast(tensors[0].device.type, enabled=False):  # it refuses other halves
+            stacked = torch.stack([tensor.detach() for tensor in tensors])
         extreme = stacked.amin(0) if op is ReduceOp.MIN else stacked.amax(0)
         winners = ((stacked == extreme) | stacked.isnan()).to(stacked.dtype)
         return list(winners / winners.sum(0))

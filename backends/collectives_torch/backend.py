@@ -1,6 +1,5 @@
 """torch tensors, on any device."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch as modes
 
 from collectives import (
     ArgumentError,
@@ -20,63 +18,25 @@ from collectives import (
     TensorSpec,
     UnsupportedError,
 )
-from collectives_torch import host
+from collectives_torch import host, modes
 from collectives_torch.autograd import TorchAutograd
 from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
+from collectives_torch.readable import check_readable
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_is_tracing = torch._C._is_tracing
 
 
 @lru_cache(maxsize=4096)
 def _spec(shape: torch.Size, dtype: torch.dtype, device: torch.device, needs: bool) -> TensorSpec:
     if device.type == "meta":
-        raise UnsupportedError("it is on the meta device, so it has no values. Materialise it.")
+        raise UnsupportedError(
+            "it is on the meta device, so it has no values. Load some, as a module's "
+            "load_state_dict(..., assign=True) does."
+        )
     if str(dtype).startswith("torch.q"):
         raise UnsupportedError("it is quantized. Use .dequantize().")
     return TensorSpec(tuple(shape), numpy_dtype(dtype), our_device(device), needs)
-
-
-def _in_make_fx() -> bool:
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import
-    return proxies is not None and proxies.get_proxy_mode() is not None
-
-
-def _check_readable(tensor: torch.Tensor) -> None:
-    """Memory is read through raw addresses, so refuse every tensor that these do not describe."""
-    if _is_tracing() or (modes._is_in_torch_dispatch_mode and _in_make_fx()):
-        raise UnsupportedError(
-            "torch.jit.trace or make_fx is recording it, and would not see the result being "
-            "written. Make the call outside the trace, or use torch.compile."
-        )
-    kind = type(tensor)
-    if kind is not torch.Tensor:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise UnsupportedError("it is not initialised yet. Run its module once first.")
-        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            inner = ".to_local()" if hasattr(kind, "to_local") else "the tensor in it"
-            raise UnsupportedError(
-                f"it is a {kind.__name__}, which is not plain memory. Pass {inner}."
-            )
-    if tensor.is_nested:
-        raise UnsupportedError("it is a nested tensor. Pass its parts, from .unbind().")
-    if tensor.layout is not torch.strided:
-        raise UnsupportedError(f"it is sparse or opaque ({tensor.layout}). Use .to_dense().")
-    try:
-        held = tensor.untyped_storage().nbytes()
-        tensor.data_ptr()
-    except RuntimeError as error:
-        raise UnsupportedError(
-            "it has no memory of its own, as inside torch.func's transforms. Make the call "
-            "outside them; torch.autograd differentiates it."
-        ) from error
-    reach = tensor.numel()
-    if reach and not tensor.is_contiguous():
-        reach = 1 + sum(step * (length - 1) for step, length in zip(tensor.stride(), tensor.shape))
-    if reach and (tensor.storage_offset() + reach) * tensor.itemsize > held:
-        if not tensor._is_zerotensor():
-            raise UnsupportedError("its storage has been freed or shrunk, so its values are gone.")
 
 
 class TorchBackend(Backend):
@@ -92,19 +52,20 @@ class TorchBackend(Backend):
         return isinstance(value, torch.Tensor)
 
     def describe(self, tensor: torch.Tensor) -> TensorSpec:
-        try:  # the common case of `_check_readable`, in a third of the time
-            shape = tensor.shape  # which a nested tensor refuses
+        try:  # the common case of `check_readable`, in a third of the time
             plain = (
                 type(tensor) in _PLAIN_TYPES
-                and not (_is_tracing() or modes._is_in_torch_dispatch_mode)
+                and not modes.active()
+                and (shape := tensor.shape) is not None  # a nested tensor raises
                 and tensor.is_contiguous()
-                and tensor.data_ptr() + tensor.nbytes
+                and (address := tensor.data_ptr())
+                and address + tensor.nbytes
                 <= (storage := tensor.untyped_storage()).data_ptr() + storage.nbytes()
             )
         except RuntimeError:
             plain = False
         if not plain:
-            _check_readable(tensor)
+            check_readable(tensor)
             shape = tensor.shape
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise GradientError("it has a forward-mode tangent, which would be lost. Use backward.")
@@ -131,9 +92,13 @@ class TorchBackend(Backend):
         return device
 
     def check_result(self, spec: TensorSpec) -> None:
+        if modes.active():
+            modes.check()
         dtype = torch_dtype(spec.dtype)
         if spec.device.kind == "mps" and dtype in (torch.float64, torch.complex128):
-            raise UnsupportedError(f"{spec.device} has no {spec.dtype}. Pass dtype= to narrow it.")
+            raise UnsupportedError(
+                f"{spec.device} has no {spec.dtype}. Narrow it first, or give a collective dtype=."
+            )
 
     def synchronize(self, device: Device) -> None:
         if not device.on_host:
@@ -142,6 +107,7 @@ class TorchBackend(Backend):
     def thread_state(self) -> Callable[[], AbstractContextManager[object]]:
         inference, recording = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        obstacle = modes.obstacle()
 
         @contextmanager
         def same_state() -> Iterator[None]:
@@ -149,6 +115,7 @@ class TorchBackend(Backend):
                 torch.inference_mode(inference),
                 torch.set_grad_enabled(recording),
                 torch.cuda.stream(stream) if stream else nullcontext(),
+                modes.carrying(obstacle),
             ):
                 yield
 
@@ -197,7 +164,7 @@ class TorchBackend(Backend):
     def check_writable(self, tensor: torch.Tensor) -> None:
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             raise UnsupportedError(
-                "it is an inference tensor, which only inference_mode may write."
+                "it is an inference tensor, which only inference_mode may write. Pass a clone."
             )
         if tensor._is_zerotensor():
             raise UnsupportedError("it is one of autograd's read-only zeros. Pass a clone.")
@@ -217,4 +184,5 @@ class TorchBackend(Backend):
 
 
 def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    with modes.hidden():
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

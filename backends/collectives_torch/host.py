@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from collectives import TensorSpec, pool
+from collectives import TensorSpec, UnsupportedError, pool
+from collectives_torch import modes
 from collectives_torch.names import numpy_dtype, torch_dtype
 
 Slot = tuple[NDArray[Any], Callable[[], torch.Tensor]]
@@ -36,6 +37,8 @@ def view(tensor: torch.Tensor) -> NDArray[Any]:
     """
     dtype, address = numpy_dtype(tensor.dtype), tensor.data_ptr()
     if not address:
+        if tensor.numel() and not tensor._is_zerotensor():
+            raise UnsupportedError(f"a {type(tensor).__name__} has no memory to read or write.")
         return np.zeros(tensor.shape, dtype)
     window = _Window.from_address(address)
     window.owner = tensor.untyped_storage()
@@ -47,16 +50,30 @@ def view(tensor: torch.Tensor) -> NDArray[Any]:
 def allocator(spec: TensorSpec) -> Callable[[], Slot]:
     """Makes CPU tensors like those of `torch.empty`, in pooled memory if they are large."""
     shape, dtype, nbytes = spec.shape, spec.dtype, spec.nbytes
-    make = partial(torch.empty, shape, dtype=torch_dtype(dtype), device=_CPU)
+    # torch parses `size=` a microsecond sooner than a positional shape.
+    make = partial(torch.empty, size=shape, dtype=torch_dtype(dtype), device=_CPU)
     if nbytes >= pool.smallest and _use_count:
-        make = partial(pool.lend, _StorageBlock, spec)
+        make = partial(_pooled, spec, make)
 
     def allocate() -> Slot:
-        window = _Window.from_address((tensor := make()).data_ptr() or 1)  # null if it is empty
+        if modes.dispatch_modes() or modes.function_modes():
+            with modes.hidden():
+                address = (tensor := make()).data_ptr()
+        else:
+            address = (tensor := make()).data_ptr()
+        window = _Window.from_address(address if nbytes else 1)  # an empty tensor's is null
         window.owner = tensor
         return np.ndarray(shape, dtype, window), lambda: tensor
 
     return allocate
+
+
+def _pooled(spec: TensorSpec, fresh: Callable[[], torch.Tensor]) -> torch.Tensor:
+    fills = torch._C._get_deterministic_fill_uninitialized_memory
+    if torch.are_deterministic_algorithms_enabled() and fills():  # as `torch.empty` then promises
+        return fresh()
+    lent: torch.Tensor = pool.lend(_StorageBlock, spec)
+    return lent
 
 
 class _StorageBlock:
@@ -69,7 +86,7 @@ class _StorageBlock:
     def _renew(self) -> None:
         self._storage = torch.UntypedStorage(self._nbytes, device=_CPU)
         self._address = self._storage.data_ptr()
-        self._spec: TensorSpec | None = None
+        self._made_for: tuple[TensorSpec, bool] | None = None
         if self._nbytes >= _HUGE_PAGES_FROM and sys.platform == "linux":
             skip = -self._address % mmap.PAGESIZE
             start, length = ctypes.c_void_p(self._address + skip), self._nbytes - skip
@@ -90,11 +107,11 @@ class _StorageBlock:
     def lend(self, spec: TensorSpec) -> torch.Tensor:
         if self._altered():
             self._renew()
-        if spec != self._spec:
-            with torch.inference_mode(False):
-                self._template = torch.empty(0, dtype=torch_dtype(spec.dtype), device=_CPU)
-                self._template.set_(self._storage, 0, spec.shape)  # type: ignore[call-overload]
-            self._spec, self._idle_counts = spec, self._counts()
+        wanted = spec, torch.is_inference_mode_enabled()  # which makes another kind of tensor
+        if wanted != self._made_for:
+            self._template = torch.empty(0, dtype=torch_dtype(spec.dtype), device=_CPU)
+            self._template.set_(self._storage, 0, spec.shape)  # type: ignore[call-overload]
+            self._made_for, self._idle_counts = wanted, self._counts()
         return self._template.data  # a new tensor, with a version counter of its own
 
     def _altered(self) -> bool:

@@ -15,7 +15,9 @@ numpy_dtype = cache(as_dtype)
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     found = getattr(torch, dtype.name, None)
     if not isinstance(found, torch.dtype):
-        raise UnsupportedError(f"torch has no {dtype}. Pass dtype= to cast to one that it has.")
+        raise UnsupportedError(
+            f"torch has no {dtype}. Cast first to one that it has, or give a collective dtype=."
+        )
     return found
 
 

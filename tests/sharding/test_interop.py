@@ -12,7 +12,14 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import collectives
-from collectives import Mesh, MismatchError, UnsupportedError, distribute
+from collectives import (
+    GradientError,
+    Mesh,
+    MismatchError,
+    UnsupportedError,
+    distribute,
+    from_shards,
+)
 from collectives_jax.interop import from_jax, to_jax
 from tests.sharding.reference import all_placements, counting, on_ranks
 
@@ -104,7 +111,7 @@ def test_dtensor(tmp_path):
         from collectives_torch.interop import from_dtensor, to_dtensor
 
         theirs = distribute_tensor(whole, device_mesh, placements, src_data_rank=None)
-        with pytest.raises(UnsupportedError, match=r"DTensor.*Pass \.to_local\(\)"):
+        with pytest.raises(UnsupportedError, match=r"DTensor.*call \.full_tensor\(\)"):
             world.all_reduce(theirs)
         x = from_dtensor(theirs, world)
         back = to_dtensor(x, device_mesh)
@@ -137,6 +144,82 @@ def test_dtensor(tmp_path):
         terms = dt.DTensor.from_local(weights * world.rank, device_mesh, [dt.Partial("avg")] * 2)
         assert torch.equal(from_dtensor(terms, world).full(), weights * 1.5)
 
+    def misplaced(world, line, whole):
+        from torch.distributed import tensor as dt
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry
+
+        from collectives_torch.interop import from_dtensor, to_dtensor
+
+        theirs = dt.distribute_tensor(whole, line, [dt.Shard(0)])
+        swapped = Mesh(4, group=world, ranks=[0, 2, 1, 3])  # which is right for two of the ranks
+        with pytest.raises(MismatchError, match="same processes in the same order"):
+            from_dtensor(theirs, swapped)
+        with pytest.raises(MismatchError, match="same processes in the same order"):
+            to_dtensor(distribute(whole, swapped, "S[0]"), line)
+        assert torch.equal(from_dtensor(theirs, Mesh(4, group=world)).full(), whole)
+
+        unsorted = dt.DeviceMesh("cpu", [0, 2, 1, 3])
+        with pytest.raises(MismatchError, match="ranks rise along each axis"):
+            from_dtensor(dt.distribute_tensor(whole, unsorted, [dt.Shard(0)]), world)
+        with pytest.raises(MismatchError, match="ranks rise along each axis"):
+            to_dtensor(distribute(whole, swapped, "S[0]"), unsorted)
+        copies = dt.distribute_tensor(whole, unsorted, [dt.Replicate()])
+        assert torch.equal(from_dtensor(copies, world).full(), whole)
+
+        square = dt.DeviceMesh("cpu", [[0, 2], [1, 3]])
+        both = dt.distribute_tensor(whole, square, [dt.Shard(0)] * 2)
+        assert torch.equal(from_dtensor(both, world).full(), whole)
+        order = (ShardOrderEntry(0, (1, 0)),)
+        spec = DTensorSpec(square, both.placements, both._spec.tensor_meta, order)
+        backwards = dt.DTensor(theirs.to_local(), spec, requires_grad=False)
+        strided = dt.DTensor.from_local(
+            theirs.to_local(),
+            square,
+            [dt.placement_types._StridedShard(0, split_factor=2), dt.Shard(0)],
+        )
+        for other in (backwards, strided):
+            with pytest.raises(UnsupportedError, match=r"Redistribute the DTensor to .*Replicate"):
+                from_dtensor(other, world)
+            plain = other.redistribute(placements=[dt.Replicate()] * 2)
+            assert torch.equal(from_dtensor(plain, world).full(), whole)
+
+        part = whole.split([1, 3, 2, 2])[world.rank]
+        ragged = dt.DTensor.from_local(part, line, [dt.Shard(0)], shape=whole.shape, stride=(1,))
+        with pytest.raises(MismatchError, match="use from_shards"):
+            from_dtensor(ragged, world)
+        assert torch.equal(from_shards([part], Mesh(4, group=world), "S[0]").full(), whole)
+
+    def advised(world, line, whole):
+        from torch.distributed import tensor as dt
+
+        from collectives_torch.interop import from_dtensor, to_dtensor
+
+        for placement in (dt.Shard(0), dt.Replicate(), dt.Partial()):
+            theirs = dt.distribute_tensor(whole, line, [placement])
+            with pytest.raises(UnsupportedError, match=r"call \.full_tensor\(\) on every rank"):
+                world.all_reduce(theirs, "mean")
+            assert torch.equal(world.all_reduce(theirs.full_tensor(), "mean"), whole)
+
+        mesh, bits = Mesh(4, group=world), torch.tensor([1 << world.rank])
+        terms = dt.DTensor.from_local(bits.float().requires_grad_(), line, [dt.Partial("avg")])
+        with pytest.raises(GradientError, match="that axis to Replicate first, or detach it"):
+            from_dtensor(terms, world)
+        for each in (terms.redistribute(placements=[dt.Replicate()]), terms.detach()):
+            assert from_dtensor(each, world).full().tolist() == [3.75]
+        for x, advice, follow in (
+            (from_shards([bits], mesh, "P[or]"), "that axis to R", ("R",)),
+            (distribute(whole[:5], mesh, "S[0]"), "2, 2, 1, 0", ("S[0, sizes=(2, 2, 1, 0)]",)),
+            (
+                distribute(whole.numpy(), mesh, "S[0]"),
+                "a mesh of those devices",
+                ("S[0]", Mesh(4, ["torch:cpu"] * 4, group=world)),
+            ),
+        ):
+            with pytest.raises((UnsupportedError, MismatchError), match=advice):
+                to_dtensor(x, line)
+            moved = to_dtensor(x.redistribute(*follow), line)
+            assert moved.full_tensor().tolist() == x.full().tolist()
+
     def run(folder, world):
         import torch.distributed as dist
         from torch.distributed import tensor as dt
@@ -158,6 +241,8 @@ def test_dtensor(tmp_path):
             to_dtensor(x.redistribute("S[0]"), line)
         with pytest.raises(MismatchError, match="same order"):
             from_dtensor(to_dtensor(x, line), Mesh(4, group=world, ranks=[1, 2, 3, 0]))
+        misplaced(world, line, torch.arange(8.0))
+        advised(world, line, torch.arange(8.0))
         dist.destroy_process_group()
 
     collectives.launch(partial(run, tmp_path), 4, transport="shm", timeout=100)
