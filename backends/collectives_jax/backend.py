@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from collectives import ArgumentError, Backend, Device, TensorSpec, UnsupportedError, as_dtype
 from collectives_jax.local import WIDE_DTYPES, JaxLocal
 from collectives_jax.names import TRACED, device_for, jax_device, our_device, sharding_for
+from collectives_jax.state import restated
 
 Upload = Callable[[NDArray[Any]], jax.Array]
 
@@ -27,6 +28,12 @@ def _spec(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> Tens
         raise UnsupportedError("it is a PRNG key. Pass jax.random.key_data(key).")
     if sharding is None:
         return TensorSpec(shape, as_dtype(dtype), TRACED, traced=True)
+    if not sharding.is_fully_addressable:
+        raise UnsupportedError(
+            "it is spread over other processes' devices. Its shards are parts of one array: call "
+            "jax.experimental.multihost_utils.process_allgather(x, tiled=True) in every process, "
+            "and pass that. To move the shards themselves, use collectives_jax.interop.from_jax."
+        )
     return TensorSpec(shape, as_dtype(dtype), device_for(sharding))
 
 
@@ -103,6 +110,14 @@ class JaxBackend(Backend):
         if tensor.is_deleted():
             raise UnsupportedError("it has been deleted, or donated to a jitted function.")
         return _spec(tensor.shape, tensor.dtype, tensor.sharding)
+
+    def is_weak(self, tensor: jax.Array) -> bool:
+        return tensor.weak_type
+
+    def inherit(self, result: jax.Array, like: jax.Array | None, weak: bool) -> jax.Array:
+        return restated(
+            result, weak, None if like is None or isinstance(like, Tracer) else like.committed
+        )
 
     def devices(self) -> list[Device]:
         found = list(jax.local_devices())

@@ -1,5 +1,7 @@
 """Between sharded tensors and `jax.Array`s with a `NamedSharding`. No shard is copied."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -13,10 +15,12 @@ from collectives import (
     Replicate,
     Shard,
     ShardedTensor,
+    ShardSpec,
     UnsupportedError,
     device_of,
     from_shards,
 )
+from collectives_jax.state import restated
 
 __all__ = ["from_jax", "to_jax"]
 
@@ -35,10 +39,47 @@ def from_jax(array: Any, mesh: Mesh | None = None) -> Any:
     """
     if not isinstance(mesh, Mesh | None):
         raise UnsupportedError(f"from_jax: mesh must be a collectives.Mesh, but is {type(mesh)}.")
-    return jax.tree.map(lambda leaf: _from_array(leaf, mesh), array)
+    with _on_every_rank("from_jax", mesh):
+        leaves, structure = jax.tree.flatten(array)
+        parts = [_taken_apart(leaf, mesh) for leaf in leaves]
+    made = [from_shards(held, its.mesh, its.placements, shape=its.shape) for held, its in parts]
+    return jax.tree.unflatten(structure, made)
 
 
-def _from_array(array: Any, mesh: Mesh | None) -> ShardedTensor:
+@contextmanager
+def _on_every_rank(operation: str, mesh: Mesh | None) -> Iterator[None]:
+    """If the block fails on one rank of `mesh`, the others raise too."""
+    ranks = sorted(set(mesh.ranks or ())) if mesh and mesh.positions else []
+    group = Mesh(-1, group=mesh.group, ranks=ranks).subgroup() if mesh and ranks[1:] else None
+    try:
+        yield
+    except Exception as error:
+        if group:
+            text = f"rank {ranks[group.rank]} refused: {str(error).removeprefix(f'{operation}: ')}"
+            group.all_gather(np.frombuffer(f"{text}\0".encode(), np.uint8))
+        raise
+    if group and (told := group.all_gather(np.zeros(0, np.uint8)).tobytes()):
+        raise MismatchError(f"{operation}: " + told.split(b"\0")[0].decode())
+
+
+def _check_indices(
+    operation: str, sharding: NamedSharding, shards: list[jax.Array], spec: ShardSpec
+) -> None:
+    """Refuse a shard that JAX puts in another part of the whole than `spec` does."""
+    indices = sharding.devices_indices_map(spec.shape)
+    for shard, position in zip(shards, spec.mesh.positions):
+        theirs = [part.indices(n)[:2] for part, n in zip(indices[shard.device] or (), spec.shape)]
+        ours = [(part.start, part.stop) for part in spec.slices(position)]
+        if theirs != ours:
+            raise MismatchError(
+                f"{operation}: for JAX the shard on {shard.device} spans {theirs}, but position "
+                f"{position} of {spec.mesh} spans {ours}. Both meshes must list the processes in "
+                "the same order: where ranks are numbered as JAX's processes, that is "
+                "ranks=[device.process_index for device in jax_mesh.devices.flat]."
+            )
+
+
+def _taken_apart(array: Any, mesh: Mesh | None) -> tuple[list[jax.Array], ShardSpec]:
     sharding = _named_sharding(array)
     cuts = [entry if isinstance(entry, tuple) else (entry,) for entry in tuple(sharding.spec)]
     cuts = [tuple(filter(None, cut)) for cut in cuts]
@@ -59,7 +100,10 @@ def _from_array(array: Any, mesh: Mesh | None) -> ShardedTensor:
     held = {shard.device: shard.data for shard in array.addressable_shards}
     shards = [held[device] for device in devices.flat if device in held]
     declared = [placements.get(name, Replicate()) for name in names]
-    return from_shards(shards, mesh, declared, shape=array.shape)
+    spec = ShardSpec(array.shape, array.dtype, mesh, declared)
+    if len(shards) == len(mesh.positions):  # if not, from_shards says so
+        _check_indices("from_jax", sharding, shards, spec)
+    return shards, spec
 
 
 def _named_sharding(array: Any) -> NamedSharding:
@@ -72,6 +116,8 @@ def _named_sharding(array: Any) -> NamedSharding:
         )
     if sharding.spec.unreduced:
         raise UnsupportedError(f"from_jax: {sharding} is unreduced. Reshard it in JAX first.")
+    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        raise UnsupportedError("from_jax: it is a PRNG key. Pass jax.random.key_data(key).")
     return sharding
 
 
@@ -88,17 +134,31 @@ def to_jax(x: ShardedTensor, mesh: jax.sharding.Mesh | None = None) -> jax.Array
     """The `jax.Array` that shares its shards with `x`, whose splits must be even.
 
     `mesh` has the axes of that of `x`: in any order if both have the same names. Pass it if other
-    ranks hold some positions, or if the result is to meet other arrays on that mesh.
+    ranks hold some positions, or if the result is to meet other arrays on that mesh. All ranks of
+    the mesh of `x` call this.
     """
     if not isinstance(x, ShardedTensor):
         raise UnsupportedError(f"to_jax: it takes a ShardedTensor, but got {type(x).__name__}.")
+    with _on_every_rank("to_jax", x.mesh):
+        sharding = _sharding_of(x, mesh)
+        _check_indices("to_jax", sharding, x.shards, x.spec)
+    shards = x.shards
+    weak = bool(shards) and all(shard.weak_type for shard in shards)
+    if len({shard.format.layout for shard in shards}) > 1:  # JAX would misread them, unchecked
+        shards = [jax.numpy.copy(shard) for shard in shards]
+    return restated(jax.make_array_from_single_device_arrays(x.shape, sharding, shards), weak)
+
+
+def _sharding_of(x: ShardedTensor, mesh: jax.sharding.Mesh | None) -> NamedSharding:
     shapes = {x.spec.shard_shape(position) for position in range(x.mesh.size)}
     if len(shapes) > 1 or any(isinstance(each, Partial) for each in x.placements):
         raise UnsupportedError(
             f"to_jax: JAX takes only replicas and even splits, but this is {x.spec}. Redistribute "
-            "it first."
+            "each axis that is Partial or uneven to R first."
         )
     for shard in x.shards:
+        if isinstance(shard, jax.core.Tracer):
+            raise UnsupportedError("to_jax: a shard is being traced. Use x.full() there.")
         if not isinstance(shard, jax.Array):
             raise UnsupportedError(
                 f"to_jax: a shard is on {device_of(shard)}. Redistribute to a mesh of JAX devices."
@@ -114,11 +174,7 @@ def to_jax(x: ShardedTensor, mesh: jax.sharding.Mesh | None = None) -> jax.Array
         raise MismatchError(f"to_jax: {mesh} differs from {x.mesh} in its shape or its devices.")
     axes = list(zip(names, x.placements))
     cuts = (tuple(name for name, its in axes if its == Shard(dim)) for dim in range(len(x.shape)))
-    sharding = NamedSharding(mesh, PartitionSpec(*(cut or None for cut in cuts)))
-    shards = x.shards
-    if len({shard.format.layout for shard in shards}) > 1:  # JAX would misread them, unchecked
-        shards = [jax.numpy.copy(shard) for shard in shards]
-    return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)
+    return NamedSharding(mesh, PartitionSpec(*(cut or None for cut in cuts)))
 
 
 def _jax_mesh_for(x: ShardedTensor) -> jax.sharding.Mesh:

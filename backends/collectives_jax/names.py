@@ -22,7 +22,7 @@ def our_device(device: Any) -> Device:
 def device_for(sharding: Sharding) -> Device:
     if not sharding.is_fully_addressable:
         raise UnsupportedError(
-            "it is spread over other processes' devices. Pass its addressable shards."
+            f"{sharding} has other processes' devices. Name a device or a sharding of this one."
         )
     devices: set[Any] = sharding.device_set
     first, *others = devices
