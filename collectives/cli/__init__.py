@@ -52,5 +52,5 @@ def _parser() -> argparse.ArgumentParser:
 def _import(module: str) -> None:
     try:
         importlib.import_module(module)
-    except (ImportError, ValueError, TypeError) as error:
+    except Exception as error:  # a module may raise anything
         raise ArgumentError(f"cannot import {module!r}: {error}") from error

@@ -25,6 +25,7 @@ _NOTHING_COMPARED = (
     "# No call had two ways to run. Routes differ on accelerators, and on several JAX devices:\n"
     "# without any, try JAX_NUM_CPU_DEVICES=4."
 )
+_MOST_BYTES, _MOST_SECONDS = 1 << 60, 1 << 20
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -76,6 +77,8 @@ def run(options: argparse.Namespace) -> int:
 def _check_before_running(options: argparse.Namespace) -> None:
     if not 0 <= options.seconds < math.inf:
         raise ArgumentError(f"--seconds is {options.seconds}, but must be finite and not negative.")
+    if options.seconds > _MOST_SECONDS:
+        raise ArgumentError(f"--seconds is {options.seconds}, but the limit is {_MOST_SECONDS:,}.")
     for path in options.json, options.plot:
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ArgumentError(f"cannot write {path}. Name a file in a folder that exists.")
@@ -100,7 +103,10 @@ def _parse_size(text: str) -> int:
     match = re.fullmatch(r"0*([1-9]\d*)(?:([kmg])i?)?b?", text.lower())
     if match is None:
         raise ArgumentError(f"the size {text!r} is not a positive one like 4096, 64K or 16M.")
-    return int(match[1]) * _UNITS[match[2] or ""]
+    unit = _UNITS[match[2] or ""]
+    if float(match[1]) * unit > _MOST_BYTES:  # int refuses thousands of digits
+        raise ArgumentError(f"the size {text!r} is too large: the limit is 2**60 bytes.")
+    return int(match[1]) * unit
 
 
 def _default_lists() -> list[tuple[Device, ...]]:

@@ -123,6 +123,7 @@ def _members(case: Case) -> list[Array]:
     row, random = OPERATIONS[case.operation], np.random.default_rng(0)
     length = case.elements * (case.shares if row.splits else 1)
     senders = case.devices[:1] if row.senders == "one" else case.devices
+    np.empty(length, case.dtype)  # a size that cannot fit fails here at once, and slowly in resize
     period = (min(length, _PERIOD),)
     return [np.resize(samples.operands(random, period, case.dtype), length) for _ in senders]
 

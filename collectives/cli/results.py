@@ -1,6 +1,7 @@
 """The benchmark's rows: as text, and as JSON that every later release must be able to read."""
 
 import json
+import reprlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from collectives.core.errors import ArgumentError
 
 FORMAT, VERSION = "collectives-bench", 1
+_MOST_BYTES = 1 << 26
 _COLUMNS = "{:>11} {:>10} {:>9} {:>5} {:>10} {:>5} {:>8} {:>8} {:>6} {:>10}  {:<9} {}"
 HEADER = "\n".join(
     _COLUMNS.format(*line.split(",")).rstrip()
@@ -67,14 +69,18 @@ def write(path: Path, machine: dict[str, Any], rows: Sequence[Row]) -> None:
 
 def read(path: Path) -> tuple[dict[str, Any], list[Row]]:
     """Fields that it does not know are ignored, so adding one needs no new version."""
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ArgumentError(f"{path} is too large: the limit is {_MOST_BYTES >> 20} MiB.")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(data)
         if document["format"] != FORMAT:
             raise ValueError(f"its format is {document['format']!r}")
         version = document["version"]
         if version <= VERSION:
             return dict(document["machine"]), list(map(_row, document["rows"]))
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ArgumentError(f"{path} is not from 'collectives bench --json': {cause}") from error
     raise ArgumentError(
@@ -84,7 +90,16 @@ def read(path: Path) -> tuple[dict[str, Any], list[Row]]:
 
 def _row(stored: dict[str, Any]) -> Row:
     values = {field.name: stored[field.name] for field in fields(Row)}
+    for field in fields(Row):
+        if not _fits(values[field.name], field.type):
+            raise ValueError(f"a row's {field.name} is {reprlib.repr(values[field.name])}")
     values["devices"] = tuple(values["devices"])
-    row = Row(**values)
-    _ = str(row), row.title  # a value of the wrong type fails here, where the file can be named
-    return row
+    return Row(**values)
+
+
+def _fits(value: object, kind: object) -> bool:
+    if kind in (int, float, bool):
+        return isinstance(value, int | float) and 0 <= value < 1 << 63
+    if kind == tuple[str, ...]:
+        return isinstance(value, list) and all(_fits(each, str) for each in value)
+    return value.isprintable() if isinstance(value, str) else value is None and kind is not str

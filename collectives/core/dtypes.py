@@ -1,5 +1,7 @@
 """The element types. Every framework's dtypes are written as NumPy's."""
 
+import inspect
+import warnings
 from enum import Enum
 from functools import cache
 from typing import Any, TypeAlias
@@ -7,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from collectives.core.errors import UnsupportedError
+from collectives.core.interrupts import raise_if_interrupt
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, DType]
@@ -39,6 +42,10 @@ _KINDS = {
 }
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _SHORT_NAMES |= {"f16": "float16", "f32": "float32", "f64": "float64"}
+_SHORT_NAMES |= {f"i{bits}": f"int{bits}" for bits in (16, 32, 64)}
+_SHORT_NAMES |= {f"u{bits}": f"uint{bits}" for bits in (16, 32, 64)}
+# NumPy counts bytes where the short names count bits. Each with what may have been meant.
+_IN_BYTES = {"i8": "int8", "u8": "uint8", "f8": "float8_e4m3fn"}
 
 
 @cache
@@ -59,12 +66,28 @@ def as_dtype(value: object) -> DType:
     """
     name = _name_of(value)
     name = _SHORT_NAMES.get(name, name)
+    if name not in _KINDS and isinstance(value, str):
+        # Only now, since NumPy's codes "B" and "b" are different dtypes.
+        lower = _name_of(value.strip().lower())
+        name = lower if lower in _KINDS else name
     if name not in _KINDS:
         raise UnsupportedError(
             f"the dtype {name} is not supported. Use bool, an 8- to 64-bit integer, "
             "a float8, bfloat16, float16, float32, float64, complex64 or complex128."
         )
+    if isinstance(value, str) and (narrow := _IN_BYTES.get(value.strip().lower())):
+        _warn(
+            f"the dtype {value!r} means {name}, as in NumPy. Write {name}, or {narrow} for 8 bits."
+        )
     return _named(name)
+
+
+def _warn(message: str) -> None:
+    """At the line that called the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "collectives":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def _name_of(value: Any) -> str:
@@ -76,7 +99,8 @@ def _name_of(value: Any) -> str:
         return name
     try:
         return "None" if value is None else str(np.dtype(value).name)
-    except (TypeError, ValueError, SyntaxError):
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise_if_interrupt(error)
         return str(value)
 
 

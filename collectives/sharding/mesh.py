@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import groupby, starmap
-from typing import Any
+from itertools import chain, groupby, repeat
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,32 @@ from collectives.groups import Group
 from collectives.plugins.devices import parse_device
 from collectives.runtime.cache import BoundedCache
 from collectives.sharding.layout import Axes, Grid
-from collectives.sharding.scanner import Scanner, read_whole
+from collectives.sharding.scanner import DIGITS, MOST_AXES, MOST_POSITIONS, Scanner, read_whole
+
+T = TypeVar("T")
 
 _NAME = r"[^\W\d]\w*"
 _DEVICE_NAME = r"[^\s,;*#()\[\]]+"
-_MOST_POSITIONS = 1 << 20
+_MOST_AXES_IN_USE = 64  # NumPy's limit
+
+
+class _Runs(Generic[T]):
+    """A list as text has it. A few characters can stand for a million entries."""
+
+    def __init__(self) -> None:
+        self.runs: list[tuple[Sequence[T], int]] = []
+        self._length = 0
+
+    def add(self, run: Sequence[T], times: int) -> None:
+        self.runs.append((run, times))
+        self._length += len(run) * times
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[T]:
+        runs = chain.from_iterable(repeat(run, times) for run, times in self.runs)
+        return chain.from_iterable(runs)
 
 
 class Mesh:
@@ -38,12 +59,6 @@ class Mesh:
     shape: Shape
     names: tuple[str, ...] | None
     group: Group | None
-    ranks: tuple[int, ...] | None
-    """Each position's rank in the group."""
-    devices: tuple[str, ...] | None
-    """The name of each position's device. Only the rank that holds a position looks it up."""
-    positions: tuple[int, ...]
-    """The positions that are held here."""
 
     def __init__(
         self,
@@ -56,16 +71,17 @@ class Mesh:
     ) -> None:
         given = None if devices is None else parse_list(devices, "devices")
         self._set_grid(shape, names, group, ranks, given)
-        self.devices = tuple(starmap(self._device_name, enumerate(given))) if given else None
+        self._check_axes()
+        if given:
+            self._devices = self._device_names(given)
 
     @classmethod
     def _unresolved(
-        cls, shape: Any, names: Any, group: Any, ranks: Any, devices: list[str] | None
+        cls, shape: Any, names: Any, group: Any, ranks: Any, devices: list[str] | _Runs[str] | None
     ) -> "Mesh":
         """One whose devices are looked up only when used, so that its text opens anywhere."""
         mesh = cls.__new__(cls)
         mesh._set_grid(shape, names, group, ranks, devices)
-        mesh.devices = tuple(devices) if devices else None
         return mesh
 
     @classmethod
@@ -82,26 +98,54 @@ class Mesh:
                 "process group or a communicator."
             )
         self.group = group
-        self.ranks = _parse_ranks(ranks, group)
-        lists = {"ranks": self.ranks, "devices": devices}
+        self._ranks, self._devices = _parse_ranks(ranks, group), devices
+        lists = {"ranks": self._ranks, "devices": devices}
         self.shape = _parse_shape(shape, {k: len(v) for k, v in lists.items() if v is not None})
         self.names = _parse_names(names, len(self.shape))
         self._resolved: dict[int, Device] = {}
-        if self.ranks is None:
-            self.positions = tuple(range(self.size)) if devices else ()
-        else:
-            here = None if group is None else group.rank
-            self.positions = tuple(i for i, rank in enumerate(self.ranks) if rank == here)
 
-    def _device_name(self, position: int, device: Any) -> str:
-        if isinstance(device, str) and position not in self.positions:
-            name = device.strip().lower()  # so that a torch rank never imports JAX to name a peer
-        else:
-            self._resolved[position] = parse_device(device)
-            name = str(self._resolved[position])
-        if not re.fullmatch(_DEVICE_NAME, name):
-            raise ArgumentError(f"device {position} is {name!r}, which does not name one device.")
-        return name
+    def _check_axes(self) -> None:
+        if len(self.shape) > _MOST_AXES_IN_USE:
+            raise ArgumentError(
+                f"the mesh has {len(self.shape)} axes, but the limit is {_MOST_AXES_IN_USE}. "
+                "Leave out those of size 1."
+            )
+
+    def _device_names(self, devices: Sequence[object]) -> list[str]:
+        held, names = set(self.positions), []
+        for position, device in enumerate(devices):
+            if isinstance(device, str) and position not in held:
+                # Not looked up, so that a torch rank never imports JAX to name a peer.
+                names.append(device.strip().lower())
+            else:
+                self._resolved[position] = parse_device(device)
+                names.append(str(self._resolved[position]))
+        for name in dict.fromkeys(names):
+            if not re.fullmatch(_DEVICE_NAME, name):
+                raise ArgumentError(
+                    f"device {names.index(name)} is {name!r}, which does not name one device."
+                )
+        return names
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...] | None:
+        """Each position's rank in the group."""
+        return None if self._ranks is None else tuple(self._ranks)
+
+    @cached_property
+    def devices(self) -> tuple[str, ...] | None:
+        """The name of each position's device. Only the rank that holds a position looks it up."""
+        return tuple(self._devices) if self._devices else None
+
+    @cached_property
+    def positions(self) -> tuple[int, ...]:
+        """The positions that are held here."""
+        if self._ranks is None:
+            return tuple(range(self.size)) if self._devices else ()
+        if self.group is None:
+            return ()
+        here = self.group.rank
+        return tuple(i for i, rank in enumerate(self._ranks) if rank == here)
 
     @staticmethod
     def parse(text: str, group: Group | None = None) -> "Mesh":
@@ -132,11 +176,13 @@ class Mesh:
         if position is None:
             if len(self.positions) != 1:
                 raise ArgumentError(
-                    f"{len(self.positions)} positions of {self} are held here. Say which."
+                    f"{len(self.positions)} positions of {self} are held here. Say which, with "
+                    "position=."
                 )
             position = self.positions[0]
         if not 0 <= parse_int(position, "position") < self.size:
             raise OutOfRangeError(f"position is {position}, but must be 0 to {self.size - 1}.")
+        self._check_axes()
         return tuple(map(int, np.unravel_index(position, self.shape)))
 
     def lines(self, *axes: int | str) -> list[tuple[int, ...]]:
@@ -172,6 +218,7 @@ class Mesh:
 
     @cached_property
     def _grid(self) -> Grid:
+        self._check_axes()  # not on parsing, since stored text may have more
         return Grid(self.shape, self.ranks or self.devices or (None,) * self.size)
 
     @cached_property
@@ -221,11 +268,19 @@ def check_mesh(mesh: object) -> Mesh:
     return mesh
 
 
-def _parse_ranks(ranks: Any, group: Group | None) -> tuple[int, ...] | None:
+def _parse_ranks(ranks: object, group: Group | None) -> Sequence[int] | _Runs[int] | None:
     if ranks is None:
-        return None if group is None else tuple(range(group.size))
-    parsed = tuple(parse_int(rank, "each of ranks") for rank in parse_list(ranks, "ranks"))
-    for rank in parsed:
+        return None if group is None else range(group.size)
+    parsed: Sequence[int] | _Runs[int]
+    if isinstance(ranks, _Runs):
+        parsed, runs = ranks, [run for run, _ in ranks.runs]
+    else:
+        if isinstance(ranks, range) and ranks[MOST_POSITIONS:]:  # before it is written out
+            raise ArgumentError(f"ranks is {ranks}, but the limit is {MOST_POSITIONS:,} positions.")
+        parsed = tuple(parse_int(rank, "each of ranks") for rank in parse_list(ranks, "ranks"))
+        runs = [parsed]
+    ends = ((run[0], run[-1]) if isinstance(run, range) else run for run in runs)
+    for rank in chain.from_iterable(ends):
         if rank < 0 or (group is not None and rank >= group.size):
             known = "no rank is negative" if group is None else f"it has 0 to {group.size - 1}"
             raise OutOfRangeError(f"the mesh's rank {rank} lies outside the group: {known}.")
@@ -234,6 +289,10 @@ def _parse_ranks(ranks: Any, group: Group | None) -> tuple[int, ...] | None:
 
 def _parse_shape(shape: Any, counts: dict[str, int]) -> Shape:
     given = [shape] if isinstance(shape, int | np.integer) else parse_list(shape, "a mesh's shape")
+    if len(given) > MOST_AXES:
+        raise ArgumentError(
+            f"the mesh has {len(given):,} axes, but the limit is {_MOST_AXES_IN_USE}."
+        )
     sizes = tuple(parse_int(size, "each size of a mesh") for size in given)
     if not sizes or any(size < 1 and size != -1 for size in sizes) or sizes.count(-1) > 1:
         raise ArgumentError(
@@ -250,8 +309,10 @@ def _parse_shape(shape: Any, counts: dict[str, int]) -> Shape:
                 f"a mesh of shape {sizes} does not fit {count} {what}. List one for each "
                 f"position, as {what}=[...]."
             )
-    if math.prod(filled) > _MOST_POSITIONS:
-        raise ArgumentError(f"a mesh of shape {sizes} has more than {_MOST_POSITIONS:,} positions.")
+    if math.prod(filled) > MOST_POSITIONS:
+        raise ArgumentError(
+            f"a mesh of shape {sizes} has more than {MOST_POSITIONS:,} positions, the limit."
+        )
     return filled
 
 
@@ -290,13 +351,16 @@ def _runs(values: Sequence[object]) -> str:
 def read_mesh(scanner: Scanner, group: Group | None) -> Mesh:
     start = scanner.index
     scanner.expect("mesh", "a mesh, such as Mesh(dp=2, tp=4)")
-    fields: dict[str, list[Any]] = {}
+    ranks = devices = None
     with scanner.brackets():
-        axes = scanner.listed(lambda: _read_axis(scanner))
-        for field, read in (("ranks", _read_ranks), ("devices", _read_devices)):
-            if scanner.take(rf";\s*{field}\s*="):
-                fields[field] = _read_runs(scanner, read)
-    ranks, devices = fields.get("ranks"), fields.get("devices")
+        axes = scanner.listed(lambda: _read_axis(scanner), "axes")
+        while scanner.take(";") and not scanner.sees(r"[\])]"):
+            if ranks is None and scanner.take(r"ranks\s*="):
+                ranks = _read_runs(scanner, _read_ranks)
+            elif devices is None and scanner.take(r"devices\s*="):
+                devices = _read_runs(scanner, _read_devices)
+            else:
+                scanner.fail("expected 'ranks=' or 'devices=', each at most once")
     names = [name for name, _ in axes if name] or None
     with scanner.blaming(start):
         shape = [size for _, size in axes]
@@ -312,23 +376,24 @@ def _read_axis(scanner: Scanner) -> tuple[str | None, int]:
 
 
 def _read_ranks(scanner: Scanner) -> Sequence[int]:
+    if many := scanner.take_many(DIGITS):
+        return list(map(int, many))
     first = scanner.integer("a rank")
     return range(first, (scanner.integer("the last rank") if scanner.take(r"\.\.") else first) + 1)
 
 
 def _read_devices(scanner: Scanner) -> Sequence[str]:
-    return [scanner.expect(_DEVICE_NAME, "a device's name").lower()]
+    names = scanner.take_many(_DEVICE_NAME) or [scanner.expect(_DEVICE_NAME, "a device's name")]
+    return [name.lower() for name in names]
 
 
-def _read_runs(scanner: Scanner, read: Any) -> list[Any]:
-    values: list[Any] = []
-
-    def read_run() -> None:
+def _read_runs(scanner: Scanner, read: Callable[[Scanner], Sequence[T]]) -> _Runs[T]:
+    values = _Runs[T]()
+    for _ in scanner.entries():
         start, run = scanner.index, read(scanner)
         times = scanner.integer("a count") if scanner.take(r"\*") else 1
-        if not 0 < len(run) * times <= _MOST_POSITIONS - len(values):
-            scanner.fail(f"expected from 1 to {_MOST_POSITIONS:,} positions", start)
-        values.extend([*run] * times)
-
-    scanner.listed(read_run)
+        if len(run) * times < 1:
+            scanner.fail("expected one or more positions", start)
+        scanner.check_limit(len(values) + len(run) * times, MOST_POSITIONS, "positions", start)
+        values.add(run, times)
     return values

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.reductions import ReduceOp, parse_op
 from collectives.core.request import Sizes, parse_int, parse_sizes
-from collectives.sharding.scanner import Scanner, read_whole
+from collectives.sharding.scanner import DIGITS, MOST_AXES, MOST_POSITIONS, Scanner, read_whole
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,9 @@ def read_placements(scanner: Scanner) -> Placements:
 
 
 def _read_bare(scanner: Scanner) -> Placements:
-    placements = []
+    placements: list[Placement] = []
     while not (scanner.done or scanner.sees(r"[\])]")):
+        scanner.check_limit(len(placements) + 1, MOST_AXES, "placements")
         placements.append(_read_one(scanner))
         scanner.take(",")
     return Placements(placements)
@@ -136,7 +137,9 @@ def _read_op(scanner: Scanner) -> str:
         return "sum"
     with scanner.brackets():
         scanner.take(r"(reduce_)?op\s*=")
-        return (scanner.take(r"""(['"]?)\w+\1""") or "sum").strip("'\"")
+        if op := scanner.take(r"""(['"]?)\w+\1"""):
+            scanner.take(",")
+        return (op or "sum").strip("'\"")
 
 
 def _read_split(scanner: Scanner) -> tuple[int, list[int] | None]:
@@ -145,13 +148,21 @@ def _read_split(scanner: Scanner) -> tuple[int, list[int] | None]:
     with scanner.brackets():
         scanner.take(r"dim\s*=")
         dim = scanner.integer("the dim that is split")
-        if not scanner.take(","):
+        if not scanner.take(",") or scanner.sees(r"[\])]"):
             return dim, None
         scanner.take(r"sizes\s*=")
-        if scanner.take("none"):
-            return dim, None
-        with scanner.brackets():
-            return dim, scanner.listed(lambda: scanner.integer("a size"))
+        sizes = None if scanner.take("none") else _read_sizes(scanner)
+        scanner.take(",")
+        return dim, sizes
+
+
+def _read_sizes(scanner: Scanner) -> list[int]:
+    sizes: list[int] = []
+    with scanner.brackets():
+        for _ in scanner.entries():
+            sizes += list(map(int, scanner.take_many(DIGITS))) or [scanner.integer("a size")]
+            scanner.check_limit(len(sizes), MOST_POSITIONS, "sizes")
+    return sizes
 
 
 def partial_op(placements: Placements) -> ReduceOp | None:

@@ -1,34 +1,56 @@
 """Reads the text of meshes, placements and specs, token by token. Nothing is ever evaluated."""
 
 import re
+import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NoReturn, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError
 
 T = TypeVar("T")
 
-_SPACE = re.compile(r"(?:\s|#.*)*")
+DIGITS = r"[0-9]{1,18}"
+MOST_CHARACTERS = 1 << 26
+MOST_POSITIONS = 1 << 20
+MOST_AXES = 1 << 10  # and dims, and placements
+
+_LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # those of str.splitlines
+# Groups repeat a bounded number of times, since `re` takes memory for each repetition.
+_SPACE = re.compile(rf"[\s\ufeff]*(?:#[^{_LINE_ENDS}]*[\s\ufeff]*){{0,1000}}")
 _CLOSING = {"[": "]", "(": ")"}
 _SHOWN = 60  # characters on each side of a fault
 
 
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
 class Scanner:
-    """Letter case, white space and `#` comments do not matter."""
+    """Letter case, white space, byte order marks and `#` comments do not matter."""
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
-            raise UnsupportedError(f"the text must be a str, but is {text!r}.")
+            raise UnsupportedError(
+                f"the text must be a str, but is {reprlib.repr(text)}. For a file, pass "
+                "Path(name).read_text('utf-8')."
+            )
+        if len(text) > MOST_CHARACTERS:
+            raise ArgumentError(
+                f"the text has {len(text):,} characters, but the limit is {MOST_CHARACTERS:,}."
+            )
         self._text = text
         self._skip_to(0)
 
     def _skip_to(self, index: int) -> None:
-        space = _SPACE.match(self._text, index)
-        self.index = space.end() if space else index
+        while (space := _SPACE.match(self._text, index)) and space.end() > index:
+            index = space.end()
+        self.index = index
 
     def _match(self, pattern: str) -> re.Match[str] | None:
-        return re.compile(pattern, re.IGNORECASE).match(self._text, self.index)
+        return _compiled(pattern).match(self._text, self.index)
 
     @property
     def done(self) -> bool:
@@ -57,14 +79,29 @@ class Scanner:
         yield
         self.expect(re.escape(closing), repr(closing))
 
-    def listed(self, read: Callable[[], T]) -> list[T]:
-        """Items with commas between them, up to a closing bracket or a semicolon."""
-        items = []
-        while not self.sees(r"[\]);]"):
+    def take_many(self, pattern: str) -> list[str]:
+        """A long list's quick path: many items that are just `pattern`, up to the last's comma."""
+        many = self.take(rf"{pattern}(?:,\s*{pattern}){{0,1000}}(?=,)")
+        return many.replace(",", " ").split() if many else []
+
+    def listed(self, read: Callable[[], T], what: str) -> list[T]:
+        """One item for each axis or dim."""
+        items: list[T] = []
+        for _ in self.entries():
+            self.check_limit(len(items) + 1, MOST_AXES, what)
             items.append(read())
-            if not self.take(","):
-                break
         return items
+
+    def entries(self) -> Iterator[None]:
+        """Yields before each item of a list with commas, up to a closing bracket or a semicolon."""
+        while not self.sees(r"[\]);]"):
+            yield
+            if not self.take(","):
+                return
+
+    def check_limit(self, count: int, limit: int, what: str, index: int | None = None) -> None:
+        if count > limit:
+            self.fail(f"the limit is {limit:,} {what}", index)
 
     def fail(self, complaint: str, index: int | None = None) -> NoReturn:
         raise ArgumentError(f"{complaint}{self._pointer(self.index if index is None else index)}")
@@ -81,11 +118,14 @@ class Scanner:
     def _pointer(self, index: int) -> str:
         text = self._text
         index = min(index, len(text.rstrip()))
-        start = text.rfind("\n", 0, index) + 1
+        start = max(text.rfind(end, 0, index) for end in _LINE_ENDS) + 1
+        start += text.startswith("\ufeff", start, index)
         before = text[max(start, index - _SHOWN) : index].replace("\t", " ")
-        after = text[index : index + _SHOWN].partition("\n")[0]
-        line = text.count("\n", 0, index) + 1
-        where = f"line {line}, " * ("\n" in text.strip()) + f"column {index - start + 1}"
+        after = f"{text[index : index + _SHOWN]}\n".splitlines()[0]
+        line = sum(text.count(end, 0, index) for end in _LINE_ENDS) + 1
+        line -= text.count("\r\n", 0, index)
+        several = any(map(text.strip().__contains__, _LINE_ENDS))
+        where = f"line {line}, " * several + f"column {index - start + 1}"
         return f", at {where}:\n  {before}{after}\n  {' ' * len(before)}^"
 
 

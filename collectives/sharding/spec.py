@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from collectives.core.dtypes import DType, as_dtype
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
@@ -26,10 +26,10 @@ from collectives.sharding.placements import (
     partial_op,
     read_placements,
 )
-from collectives.sharding.scanner import Scanner, read_whole
+from collectives.sharding.scanner import MOST_AXES, Scanner, read_whole
 
 _BARE_NAME = r"[\w./-]+"
-_QUOTED_NAME = r'"(?:[^"\\\x00-\x1f]|\\["\\/]|\\(?-i:[bfnrt]|u[0-9a-fA-F]{4}))*"'
+_QUOTED_NAME = r'"(?:(?>[^"\\\x00-\x1f]+|\\["\\/]|\\(?-i:[bfnrt]|u[0-9a-fA-F]{4})))*+"'
 _MOST_BYTES = 1 << 62  # the planner counts in int64
 
 
@@ -53,19 +53,29 @@ class ShardSpec:
 
     def __init__(self, shape: Any, dtype: Any, mesh: Mesh, placements: PlacementsLike) -> None:
         shape, dtype = parse_sizes(shape, "shape"), as_dtype(dtype)
+        if len(shape) > MOST_AXES:
+            raise ArgumentError(
+                f"the shape has {len(shape):,} dims, but the limit is {MOST_AXES:,}."
+            )
         placements = fitted(placements, mesh, len(shape))
         if math.prod(filter(None, shape)) * dtype.itemsize * mesh.size >= _MOST_BYTES:
-            raise ArgumentError(f"the shape {shape} is too large.")
+            raise ArgumentError(
+                f"the shape {shape} is too large: the limit is 2**62 bytes, counting the whole "
+                "tensor once for each position."
+            )
         if op := partial_op(placements):
             fold_for(op, dtype)
-        placements, layout = _laid_out(shape, mesh, placements)
+        if any(isinstance(each, Shard) and each.sizes is not None for each in placements):
+            placements, _ = _cut(shape, mesh, placements)
         vars(self).update(shape=shape, dtype=dtype, mesh=mesh, placements=placements)
-        vars(self).update(_layout=layout)
 
-    if TYPE_CHECKING:
-
-        @property
-        def _layout(self) -> Layout: ...
+    @cached_property
+    def _layout(self) -> Layout:
+        """Made when it is first needed, since it grows with the mesh."""
+        _, cuts = _cut(self.shape, self.mesh, self.placements)
+        axes = enumerate(zip(self.placements, self.mesh.shape))
+        partial = [axis for axis, (each, parts) in axes if isinstance(each, Partial) and parts > 1]
+        return Layout(self.mesh._grid, cuts).with_partial(partial, partial_op(self.placements))
 
     @staticmethod
     def parse(text: str, group: Group | None = None) -> "ShardSpec":
@@ -140,21 +150,18 @@ def fitted(given: PlacementsLike, mesh: Mesh, ndim: int) -> Placements:
     )
 
 
-def _laid_out(shape: Shape, mesh: Mesh, placements: Placements) -> tuple[Placements, Layout]:
+def _cut(shape: Shape, mesh: Mesh, placements: Placements) -> tuple[Placements, tuple[Cut, ...]]:
+    """The placements with their sizes checked and shortened, and how they cut each dim."""
     cuts = [Cut((), (0, length)) for length in shape]
     plain: list[Placement] = []
-    partial = []
     for axis, (placement, parts) in enumerate(zip(placements, mesh.shape)):
         if isinstance(placement, Shard):
             cut = cuts[placement.dim]
             sizes = _all_sizes(placement, cut, parts)
             cuts[placement.dim] = cut.split((axis,) if parts > 1 else (), sizes)
-            placement = Shard(placement.dim, _shortest(sizes, cut, parts))
-        elif isinstance(placement, Partial) and parts > 1:
-            partial.append(axis)
+            placement = Shard(placement.dim, placement.sizes and _shortest(sizes, cut, parts))
         plain.append(placement)
-    layout = Layout(mesh._grid, tuple(cuts)).with_partial(partial, partial_op(placements))
-    return Placements(plain), layout
+    return Placements(plain), tuple(cuts)
 
 
 def _all_sizes(shard: Shard, cut: Cut, parts: int) -> Sizes:
@@ -230,7 +237,7 @@ def _read_spec(scanner: Scanner, named: Mapping[str, Any], group: Group | None) 
     with scanner.blaming(start):
         dtype = as_dtype(name)
     with scanner.brackets():
-        shape = scanner.listed(lambda: scanner.integer("a length"))
+        shape = scanner.listed(lambda: scanner.integer("a length"), "dims")
     if not scanner.sees(r"[\[(]"):
         scanner.fail("expected placements in brackets, such as (S[0], R)")
     placements = read_placements(scanner)
