@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from collectives.core.errors import CollectiveError, PluginError
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Device, Tensor, TensorSpec
 from collectives.plugins.backend import Backend
 from collectives.plugins.numbers import NumberBackend
@@ -38,7 +39,8 @@ class Catalog:
             )
         try:
             spec = best.describe(value)
-        except CollectiveError:  # the caller meets it again, and knows where
+        except CollectiveError as error:  # the caller meets it again, and knows where
+            raise_if_interrupt(error)
             return best
         _check_spec(best, spec)
         if len(self.describers) >= _MAX_TYPES:

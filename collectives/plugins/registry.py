@@ -1,17 +1,18 @@
 """The process's plugins: those of the entry-point group, and those passed to `register`."""
 
-import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from collectives.core.errors import PluginError, UnsupportedError, add_context
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.locks import fork_safe_lock
 from collectives.core.specs import Tensor, TensorSpec
 from collectives.plugins.catalog import Catalog
+from collectives.plugins.conversions import how_to_convert
 from collectives.plugins.parts import Hooks, Parts
 
 if TYPE_CHECKING:
@@ -82,11 +83,11 @@ class Registry:
             article = "an" if kind.__name__[0] in "AEIOU" else "a"
             raise UnsupportedError(f"it is {article} {kind.__name__}, where one tensor belongs.")
         name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-        advice = _instead_of(kind) or (
+        advice = how_to_convert(value) or (
             f"The loaded ones are {', '.join(self.catalog.backends)}. Pass its tensors, in a dict "
-            "or list if it has several, or install a plugin for it." + self.failures()
+            "or list if it has several, or install a plugin for it."
         )
-        raise UnsupportedError(f"no backend takes the type {name}. {advice}")
+        raise UnsupportedError(f"no backend takes the type {name}. {advice}{self.failures()}")
 
     def failures(self) -> str:
         """Sentences about the plugins that failed, for errors that these may be the cause of."""
@@ -106,13 +107,12 @@ class Registry:
                 twins = [p for p in self._plugins if p.source is source or p.name == name]
                 if not all(twin.error for twin in twins):  # one that failed may be tried again
                     raise PluginError("it is registered already. Unregister it first.")
-                self._add_parts(plugin, parts)
-                self._plugins = [*(p for p in self._plugins if p not in twins), plugin]
-                self._publish()
+                self._add(plugin, parts, [*(p for p in self._plugins if p not in twins), plugin])
         except PluginError as error:
             add_context(error, f"plugin '{plugin.name}'")
             raise
         except Exception as error:
+            raise_if_interrupt(error)
             raise PluginError(f"plugin '{plugin.name}': {type(error).__name__}: {error}") from error
 
     def unregister(self, source: object) -> None:
@@ -120,8 +120,12 @@ class Registry:
         with self._lock:
             for plugin in self._plugins if source is not None else ():
                 if plugin.source is source or (isinstance(source, str) and plugin.name == source):
-                    self._plugins = [other for other in self._plugins if other is not plugin]
-                    return self._publish()
+                    others = [other for other in self._plugins if other is not plugin]
+                    self._plugins, self.catalog = (
+                        others,
+                        Catalog(p.parts for p in others if p.parts),
+                    )
+                    return
             names = ", ".join(plugin.name for plugin in self._plugins)
         raise PluginError(f"{source!r} is not a registered plugin. These are: {names}.")
 
@@ -138,13 +142,14 @@ class Registry:
         """Run a step of loading, so that its failure costs that plugin alone."""
         if plugin in self._loading.plugins:
             return
-        self._loading.plugins.add(plugin)
         try:
+            self._loading.plugins.add(plugin)
             step(plugin)
         except (Exception, SystemExit) as error:
+            raise_if_interrupt(error)  # the plugin stays dormant, for the next call to load
             self._fail(plugin, error)
         finally:
-            self._loading.plugins.remove(plugin)
+            self._loading.plugins.discard(plugin)
 
     def _fail(self, plugin: Plugin, error: BaseException) -> None:
         with self._lock:
@@ -165,13 +170,15 @@ class Registry:
         parts = plugin.hooks.parts()
         with self._lock:
             if plugin.dormant:
-                self._add_parts(plugin, parts)
-                self._publish()
+                self._add(plugin, parts, self._plugins)
 
-    def _add_parts(self, plugin: Plugin, parts: Parts | None) -> None:
+    def _add(self, plugin: Plugin, parts: Parts | None, plugins: list[Plugin]) -> None:
+        """Put `plugins` in force, among which `plugin` now has these parts."""
         if parts:
             _check_names(plugin, parts, {p: p.parts for p in self._plugins if p.parts})
-        plugin.parts = parts
+        catalog = Catalog(filter(None, (parts if p is plugin else p.parts for p in plugins)))
+        # No signal handler runs between plain assignments.
+        plugin.parts, self._plugins, self.catalog = parts, plugins, catalog
 
     def _check_transports(self, plugin: Plugin) -> None:
         """A dormant plugin's transports are in force, so their names are taken already."""
@@ -179,12 +186,11 @@ class Registry:
             others = {p: p.parts for p in self._plugins if p.parts}
             for other in self._plugins:
                 if other.dormant and other.hooks:
-                    with contextlib.suppress(Exception):  # it is reported when that plugin wakes
+                    try:
                         others[other] = Parts(transports=other.hooks.transports())
+                    except Exception as error:  # it is reported when that plugin wakes
+                        raise_if_interrupt(error)
             _check_names(plugin, Parts(transports=transports), others)
-
-    def _publish(self) -> None:
-        self.catalog = Catalog(plugin.parts for plugin in self._plugins if plugin.parts)
 
 
 def _check_names(plugin: Plugin, parts: Parts, others: Mapping[Plugin, Parts]) -> None:
@@ -212,15 +218,6 @@ def _import(plugin: Plugin) -> None:
 def _open(plugin: Plugin, source: object) -> None:
     hooks = Hooks(source)
     plugin.source, plugin.framework, plugin.hooks = source, hooks.framework(), hooks
-
-
-def _instead_of(kind: type) -> str | None:
-    """What to pass for the usual things that are neither tensors nor trees."""
-    if issubclass(kind, str | bytes):
-        return "Leave it out, or pass its bytes as a uint8 array."
-    if issubclass(kind, list | tuple | Iterator | ValuesView):  # a torch.Size, or parameters()
-        return "Make a plain list of it."
-    return "Pass its state_dict()." if hasattr(kind, "state_dict") else None
 
 
 def _framework_imported(plugin: Plugin) -> bool:

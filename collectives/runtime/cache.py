@@ -16,19 +16,19 @@ class BoundedCache(Generic[T]):
         self._most_entries, self._most_weight = entries, weight
         self._values: dict[Hashable, T] = {}
         self._weights: dict[Hashable, int] = {}
-        self._weight = 0
         self.get = self._values.get
 
     def put(self, key: Hashable, value: T, weight: int = 1) -> None:
+        """An interrupt at any point leaves at worst a weight with no value, which ages out."""
         with _lock:
-            if key in self._weights:
+            if key in self._values:
                 return
-            while self._weights and (
-                len(self._weights) >= self._most_entries
-                or self._weight + weight > self._most_weight
-            ):
-                oldest = next(iter(self._weights))
-                self._weight -= self._weights.pop(oldest)
-                del self._values[oldest]
-            self._values[key], self._weights[key] = value, weight
-            self._weight += weight
+            self._weights.pop(key, None)
+            total = sum(self._weights.values()) + weight
+            for oldest in list(self._weights):
+                if len(self._weights) < self._most_entries and total <= self._most_weight:
+                    break
+                self._values.pop(oldest, None)
+                total -= self._weights.pop(oldest, 0)
+            self._weights[key] = weight
+            self._values[key] = value

@@ -47,18 +47,15 @@ class Pool:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._tracked = 0
-        self._allowance = _LEAST_ALLOWANCE  # beyond this, a new block pushes idle ones out
-        self._pushed_out: deque[Key] = deque(maxlen=_SIZES_REMEMBERED)
-        self._by_size: dict[Key, deque[Block]] = {}
-        self._by_age: OrderedDict[Block, Key] = OrderedDict()
+        self._blocks: _Blocks | None = None
         self._lock = fork_safe_lock()
 
     @property
     def size(self) -> int:
         """The bytes that the pool alone keeps alive, which `release` gives back."""
         with self._lock:
-            return sum(nbytes for block, (_, nbytes) in self._by_age.items() if block.idle())
+            blocks = list(self._blocks.by_age.items()) if self._blocks else []
+            return sum(nbytes for block, (_, nbytes) in blocks if block.idle())
 
     @property
     def limit(self) -> int:
@@ -74,62 +71,89 @@ class Pool:
             raise ArgumentError(f"the pool's limit is {nbytes}, but cannot be negative.")
         with self._lock:
             self._limit = int(nbytes)
-            self._shrink_to(self._limit)
+            blocks = self._take()
+            blocks.shrink_to(self._limit)
+            self._blocks = blocks
 
     def release(self) -> None:
         """Free all idle memory. Results in use stay valid, and are freed like any other tensor."""
         with self._lock:
-            self._shrink_to(0)
-            self._allowance = _LEAST_ALLOWANCE
-            self._pushed_out.clear()
+            self._blocks = None
 
     def lend(self, make: Callable[[int], Block], spec: TensorSpec) -> Any:
         """For backends: `block.lend(spec)` of an idle block, or of a new `make(spec.nbytes)`."""
-        key = (make, nbytes := spec.nbytes)
         with self._lock:
-            blocks = self._by_size.get(key, _NONE)
-            for _ in range(min(len(blocks), _LOOKS)):
-                block = blocks[0]
-                blocks.rotate(-1)
-                if block.idle():
-                    self._by_age.move_to_end(block)
-                    return block.lend(spec)
-            if nbytes > self._limit:
-                return make(nbytes).lend(spec)
-            self._make_room(key)
-            block = make(nbytes)
-            self._by_size.setdefault(key, deque()).append(block)
-            self._by_age[block] = key
-            self._tracked += nbytes
-            return block.lend(spec)
+            blocks = self._take()
+            lent = blocks.find((make, spec.nbytes), self._limit).lend(spec)
+            self._blocks = blocks
+            return lent
 
-    def _make_room(self, key: Key) -> None:
+    def _take(self) -> "_Blocks":
+        """The blocks, which the caller puts back once it has changed them.
+
+        So an interrupt drops a half-made change with them, and a signal handler that makes a call
+        meanwhile cannot be lent the same block.
+        """
+        blocks, self._blocks = self._blocks, None
+        return blocks or _Blocks()
+
+    def __repr__(self) -> str:
+        return f"<Pool of {self.size:,} idle bytes, limit {self.limit:,}>"
+
+
+class _Blocks:
+    """The blocks that the pool tracks, by size and by when they were last lent."""
+
+    def __init__(self) -> None:
+        self.by_age: OrderedDict[Block, Key] = OrderedDict()
+        self._by_size: dict[Key, deque[Block]] = {}
+        self._tracked = 0
+        self._allowance = _LEAST_ALLOWANCE  # beyond this, a new block pushes idle ones out
+        self._pushed_out: deque[Key] = deque(maxlen=_SIZES_REMEMBERED)
+
+    def find(self, key: Key, limit: int) -> Block:
+        """An idle block, or else a new one."""
+        blocks = self._by_size.get(key, _NONE)
+        for _ in range(min(len(blocks), _LOOKS)):
+            block = blocks[0]
+            blocks.rotate(-1)
+            if block.idle():
+                self.by_age.move_to_end(block)
+                return block
+        make, nbytes = key
+        if nbytes > limit:
+            return make(nbytes)
+        self._make_room(key, limit)
+        block = make(nbytes)
+        self._by_size.setdefault(key, deque()).append(block)
+        self.by_age[block] = key
+        self._tracked += nbytes
+        return block
+
+    def shrink_to(self, nbytes: int) -> None:
+        while self._tracked > nbytes:
+            self._forget(next(iter(self.by_age)))
+
+    def _make_room(self, key: Key, limit: int) -> None:
         nbytes = key[1]
         change = nbytes if key in self._pushed_out else -nbytes // 8
-        self._allowance = min(self._limit, max(_LEAST_ALLOWANCE, self._allowance + change))
-        for block in list(islice(self._by_age, _LOOKS)):
+        self._allowance = min(limit, max(_LEAST_ALLOWANCE, self._allowance + change))
+        for block in list(islice(self.by_age, _LOOKS)):
             if self._tracked + nbytes <= self._allowance:
                 break
             if block.idle():
                 self._pushed_out.append(self._forget(block))
             else:
-                self._by_age.move_to_end(block)
-        self._shrink_to(self._limit - nbytes)
-
-    def _shrink_to(self, nbytes: int) -> None:
-        while self._tracked > nbytes:
-            self._forget(next(iter(self._by_age)))
+                self.by_age.move_to_end(block)
+        self.shrink_to(limit - nbytes)
 
     def _forget(self, block: Block) -> Key:
-        key = self._by_age.pop(block)
+        key = self.by_age.pop(block)
         self._by_size[key].remove(block)
         if not self._by_size[key]:
             del self._by_size[key]
         self._tracked -= key[1]
         return key
-
-    def __repr__(self) -> str:
-        return f"<Pool of {self.size:,} idle bytes, limit {self.limit:,}>"
 
 
 class _ArrayBlock:
