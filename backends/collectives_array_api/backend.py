@@ -36,13 +36,9 @@ class ArrayApiBackend(Backend):
         try:
             if tensor.__dlpack_device__()[0] == _DLPACK_CPU:
                 return np.from_dlpack(tensor)
-            cause = "it is not in host memory"
         except _REFUSALS as error:
-            cause = f"NumPy cannot read it through DLPack ({error})"
-        raise UnsupportedError(
-            f"{cause}, and no plugin knows {type(tensor).__module__}.{type(tensor).__name__}. "
-            "Pass one on the CPU in a standard dtype, or install a plugin for its library."
-        )
+            raise _unreadable(tensor, f"NumPy cannot read it through DLPack ({error})") from error
+        raise _unreadable(tensor, "it is not in host memory")
 
     def from_host(self, array: NDArray[Any], device: Device) -> Any:
         library, place = self._libraries[device.kind], self._places[device.kind][device.index or 0]
@@ -74,12 +70,10 @@ class ArrayApiBackend(Backend):
         """Libraries narrow what they lack without a word, so try one element."""
         try:
             kept = self.to_host(self.from_host(np.zeros(1, spec.dtype), spec.device)).dtype
-        except _REFUSALS:
-            kept = None
-        if kept is None or kept != spec.dtype:
-            raise UnsupportedError(
-                f"{spec.device} cannot take {spec.dtype} through DLPack. Pass dtype= to cast."
-            )
+        except _REFUSALS as error:
+            raise _unwritable(spec) from error
+        if kept != spec.dtype:
+            raise _unwritable(spec)
 
     def check_writable(self, tensor: Any) -> None:
         if not (hasattr(tensor, "__setitem__") and self.to_host(tensor).flags.writeable):
@@ -99,3 +93,18 @@ class ArrayApiBackend(Backend):
         if place not in places:
             places.append(place)
         return Device(self.name, name, places.index(place), on_host=True)
+
+
+def _unreadable(tensor: object, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{cause}, and no plugin knows {type(tensor).__module__}.{type(tensor).__name__}. "
+        "Pass one on the CPU in a standard dtype, or install a plugin for its library."
+    )
+
+
+def _unwritable(spec: TensorSpec) -> UnsupportedError:
+    usual = {"c": "complex64", "i": "int32", "u": "int32"}.get(spec.dtype.kind, "float32")
+    return UnsupportedError(
+        f"{spec.device} cannot take {spec.dtype} through DLPack. Cast first, or give a collective "
+        f'dtype="{usual}".'
+    )

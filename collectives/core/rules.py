@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from collectives.core.call import Call, Leaf
-from collectives.core.dtypes import DType, Kind, kind_of
+from collectives.core.dtypes import DType, Kind, accumulator, kind_of
 from collectives.core.errors import (
     ArgumentError,
     CollectiveError,
@@ -19,10 +19,11 @@ from collectives.core.numbers import PYTHON, dtype_of_numbers
 from collectives.core.operations import OPERATIONS
 from collectives.core.reductions import ReduceOp, fold_for
 from collectives.core.request import Request, Sizes
-from collectives.core.specs import Shape, TensorSpec
+from collectives.core.specs import Device, Shape, TensorSpec
 
 Specs = tuple[TensorSpec, ...]
 _MAX_DIMS = 64  # NumPy's
+_HALVED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 
 def split_sizes(length: int, parts: int) -> Sizes:
@@ -128,8 +129,7 @@ class _Rules:
                 raise MismatchError(
                     f"{self._name(sources, member)} is {source.dtype}, but "
                     f"{self._name(sources, 0)} is {first}. {self.noun.title()}s must share a "
-                    f'dtype; cast one, or pass dtype="{_holding_both(first, source.dtype)}" to '
-                    "cast all."
+                    f"dtype; cast one, or {_cast_advice(sources)}"
                 )
         return first
 
@@ -143,7 +143,7 @@ class _Rules:
         ndim = len(source.shape) + self.request.stack
         name = f"{role}_dim" if self.row.name == "all_to_all" else "dim"
         if ndim == 0:
-            way_out = "Give it a dim" if self.row.splits else "Pass stack=True"
+            way_out = "Reshape it to 1-d" if self.row.splits else "Pass stack=True"
             raise OutOfRangeError(f"{self.noun} 0 is 0-d, so it has no {name} {dim}. {way_out}.")
         if not -ndim <= dim < ndim:
             raise OutOfRangeError(
@@ -225,8 +225,22 @@ def _result_shape(call: Call, leaf: Leaf, receiver: int) -> Shape:
     return (*shape[:dim], length, *shape[dim + 1 :])
 
 
-def _holding_both(a: DType, b: DType) -> DType:
-    try:
-        return np.promote_types(a, b)
-    except TypeError:  # NumPy relates bfloat16 and the float8s to few other dtypes
-        return np.dtype(np.float32)
+def _cast_advice(sources: Specs) -> str:
+    """Names a dtype that every member's device is sure to hold, and says if values may change."""
+    # NumPy promotes bfloat16 and the float8s wrongly or not at all.
+    dtypes = {s.dtype if s.dtype == np.float16 else accumulator(s.dtype) for s in sources}
+    common = np.result_type(*dtypes)
+    name, exact = common.name, True
+    if kind_of(common) is Kind.FLOAT and Kind.FLOAT not in map(kind_of, dtypes):
+        name, exact = "int64", False  # uint64 beside signed integers
+    unsure = {source.device.backend for source in sources if not _has_64_bits(source.device)}
+    unsure -= {source.device.backend for source in sources if source.dtype.name in _HALVED}
+    if name in _HALVED and unsure:
+        name, exact = _HALVED[name], False
+    loss = "" if exact else f" That changes any value that {name} cannot hold."
+    return f'pass dtype="{name}" to cast all.{loss}'
+
+
+def _has_64_bits(device: Device) -> bool:
+    """Whether it is certain. JAX has them only by a setting, which may be another process's."""
+    return device.backend in ("numpy", "python", "torch") and device.kind != "mps"

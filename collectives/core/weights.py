@@ -81,6 +81,6 @@ def parse_weights(weights: object, op: ReduceOp | None, members: int) -> Weights
 def _refuse_gradient(value: object, name: str) -> None:
     if getattr(value, "requires_grad", False):
         raise GradientError(
-            f"{name} needs a gradient, but weights are constants. Detach it, or multiply the "
-            "members by it and use op='sum'."
+            f"{name} needs a gradient, but weights are constants. Detach it, or multiply each "
+            "member by its weight over the sum of all weights, and use op='sum'."
         )

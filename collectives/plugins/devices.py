@@ -8,6 +8,12 @@ from collectives.core.specs import Device, Tensor
 from collectives.plugins.catalog import Catalog
 from collectives.plugins.registry import registry
 
+# What each framework calls the kinds of device that people name without one.
+_KINDS = {
+    "jax": {"cpu": "cpu", "cuda": "cuda", "gpu": "gpu", "tpu": "tpu"},
+    "torch": {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "mps": "mps", "xpu": "xpu"},
+}
+
 
 def devices() -> list[Device]:
     """The devices of every installed backend. This imports their frameworks."""
@@ -44,7 +50,10 @@ def parse_device(value: object) -> Device:
 def parse_devices(values: object) -> tuple[Device, ...]:
     # A set, such as JAX's `array.devices()`, has no order for the members to take.
     if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
-        raise UnsupportedError(f"devices must be a list, but is {values!r}. Make it one.")
+        raise UnsupportedError(
+            f"devices must be a list, but is {values!r}. "
+            "Make it one, with a device for each member."
+        )
     parsed = tuple(map(parse_device, values))
     if not parsed:
         raise ArgumentError("devices is empty. Name at least one.")
@@ -75,9 +84,12 @@ def _load(backend: str, text: str) -> Catalog:
         return catalog
     names = {plugin.name for plugin in registry.plugins() if plugin.dormant and plugin.framework}
     names |= {name for name, each in catalog.backends.items() if name != "python"}
-    place = text.strip().lower()
-    if place.partition(":")[0] in ("cpu", "cuda", "gpu", "tpu", "mps", "xpu"):
-        choices = _listed(f"{name}:{place}" for name in sorted(names & {"torch", "jax"}))
+    kind, colon, index = text.strip().lower().partition(":")
+    if frameworks := [name for name, kinds in _KINDS.items() if kind in kinds]:
+        places = {name: f"{name}:{_KINDS[name][kind]}{colon}{index}" for name in frameworks}
+        if kind == "cpu" and index != "0":
+            places["torch"] = "torch:cpu"  # its only one
+        choices = _listed(place for name, place in places.items() if name in names)
         raise ArgumentError(
             f"the device {text!r} is ambiguous. Start it with a framework: {choices}, or use "
             "'numpy' for a plain array."

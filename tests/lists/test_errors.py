@@ -145,7 +145,8 @@ def test_dtypes_are_never_promoted():
         dispatch.all_reduce([torch.ones(2), jnp.ones(2), np.ones(2)])
     assert str(caught.value) == (
         "all_reduce: member 2 (numpy) is float64, but member 0 (torch:cpu) is float32. Members "
-        'must share a dtype; cast one, or pass dtype="float64" to cast all.'
+        'must share a dtype; cast one, or pass dtype="float32" to cast all. That changes any '
+        "value that float32 cannot hold."
     )
 
 
