@@ -278,6 +278,7 @@ def test_a_group_closes_after_a_non_blocking_call_was_interrupted(tmp_path):
 
         for point in itertools.count():
             world = collectives.connect(f"{tmp_path}/{{point}}", 0, 1)
+            world.barrier(async_op=True).result()
             outcome = interrupt_at(point, KeyboardInterrupt, lambda: world.barrier(async_op=True))
             faulthandler.dump_traceback_later(3, exit=True)
             world.close()
