@@ -1,7 +1,7 @@
 """The public surface, which every later release must keep.
 
-After adding to it on purpose, run `python -m tests.test_public_api` to rewrite public_api.txt. A
-line that is removed or changed there may break a user's program.
+After adding to it on purpose, run `python -m tests.test_public_api` to extend public_api.txt. No
+line ever leaves that file: a signature that has gained optional parameters stands there twice.
 """
 
 import argparse
@@ -110,7 +110,22 @@ def listing():
 
 
 def test_names_and_signatures_are_the_pinned_ones():
-    assert listing() == PINNED.read_text().splitlines()
+    now, pinned = listing(), PINNED.read_text().splitlines()
+    assert [line for line in now if line not in pinned] == []
+    gone = [line for line in pinned if line not in now]
+    assert [old for old in gone if not any(extends(new, old) for new in now)] == []
+
+
+def extends(new, old):
+    """Whether `new` is the signature `old` with more optional parameters at its end."""
+    start = old.removesuffix(")") + ", "
+    added = new.removeprefix(start).removesuffix(")").split(", ")
+    return new.startswith(start) and all(each == "*" or "=" in each for each in added)
+
+
+def test_only_optional_parameters_extend_a_signature():
+    assert extends("f(a, b=1, *, c=2)", "f(a)")
+    assert not any(extends(new, "f(a, b=1)") for new in ("f(a)", "f(a, b=2, c=3)", "f(a, b=1, c)"))
 
 
 def test_every_public_name_has_a_docstring():
@@ -140,4 +155,9 @@ def test_type_checkers_see_every_public_name():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(listing()) + "\n")
+    lines, previous = PINNED.read_text().splitlines(), -1
+    for line in listing():
+        if line not in lines:
+            lines.insert(previous + 1, line)
+        previous = lines.index(line)
+    PINNED.write_text("\n".join(lines) + "\n")

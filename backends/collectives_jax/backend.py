@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -114,10 +114,9 @@ class JaxBackend(Backend):
     def is_weak(self, tensor: jax.Array) -> bool:
         return tensor.weak_type
 
-    def inherit(self, result: jax.Array, like: jax.Array | None, weak: bool) -> jax.Array:
-        return restated(
-            result, weak, None if like is None or isinstance(like, Tracer) else like.committed
-        )
+    def inherit(self, result: jax.Array, like: Sequence[jax.Array], weak: bool) -> jax.Array:
+        commitments = [each.committed for each in like if not isinstance(each, Tracer)]
+        return restated(result, weak, any(commitments) if commitments else None)
 
     def devices(self) -> list[Device]:
         found = list(jax.local_devices())

@@ -18,7 +18,7 @@ from collectives import (
     TensorSpec,
     UnsupportedError,
 )
-from collectives_torch import host, modes
+from collectives_torch import host, modes, writes
 from collectives_torch.autograd import TorchAutograd
 from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
@@ -161,6 +161,9 @@ class TorchBackend(Backend):
             return on_host
         return through_pinned_memory if device.type == "cuda" else through_host
 
+    def watch(self, tensor: torch.Tensor) -> Callable[[], bool] | None:
+        return writes.watch(tensor)
+
     def check_writable(self, tensor: torch.Tensor) -> None:
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             raise UnsupportedError(
@@ -170,12 +173,13 @@ class TorchBackend(Backend):
             raise UnsupportedError("it is one of autograd's read-only zeros. Pass a clone.")
 
     def write(self, out: torch.Tensor, value: torch.Tensor) -> None:
-        out.copy_(value)
+        writes.announce_write(out)
+        out.data.copy_(value)
 
     def writable_view(self, out: torch.Tensor) -> NDArray[Any] | None:
         if not out.is_cpu or out.is_conj() or out.is_neg():
             return None
-        torch.autograd.graph.increment_version(out)
+        writes.announce_write(out)
         return host.view(out)
 
     def memory(self, tensor: torch.Tensor) -> Memory | None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from collectives import Call, Leaf, ReduceOp, empty
 from collectives_torch.local import reinterpreted
+from collectives_torch.writes import announce_write
 
 _LEAST_BYTES = 1 << 20  # below this, one exchange and a local fold take fewer round trips
 # gloo lacks other integers, adds narrow floats without widening, and drops NaN from min and max.
@@ -67,8 +68,8 @@ def _filled(leaf: Leaf, rank: int, x: Any, out: Any) -> tuple[Any, torch.Tensor]
     target = leaf.targets[rank]
     result = out if _is_dense(out) else empty(target.shape, target.dtype, target.device)
     if isinstance(result, torch.Tensor):
-        torch.autograd.graph.increment_version(result)  # gloo does not tell autograd of its write
-        tensor = result.detach()
+        announce_write(result)
+        tensor = result.data
         if x is not None and x is not result:
             tensor.copy_(x.detach())
         return result, tensor

@@ -15,6 +15,7 @@ from collectives import Call, Leaf, ReduceOp
 from collectives_torch import nccl
 from collectives_torch.local import TorchLocal, dense, reinterpreted
 from collectives_torch.names import torch_dtype
+from collectives_torch.writes import announce_write
 
 _OPS: dict[ReduceOp, Any] = {
     ReduceOp.SUM: dist.ReduceOp.SUM,
@@ -143,8 +144,8 @@ def _room(
     """`out`, if NCCL can write it as it is."""
     if out is not None and out.dtype is dtype and out.is_contiguous():
         if not out.is_conj() and not out.is_neg():
-            torch.autograd.graph.increment_version(out)  # NCCL does not tell autograd of its write
-            return out
+            announce_write(out)
+            return out.data
     return torch.empty(shape, dtype=dtype, device=device)
 
 

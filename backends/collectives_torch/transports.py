@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from collectives import ArgumentError, Link, Meeting, Transport, UnsupportedError
@@ -127,6 +128,8 @@ class Gloo(Transport):
 class Nccl(Gloo):
     name = "nccl"
     priority = 10  # above `shm`, which would take CUDA tensors through the host
+    on_devices = True
+    launch_environment = MappingProxyType({"NCCL_SOCKET_IFNAME": "lo"})  # it opens its own sockets
 
     def _link_type(self) -> "type[GlooLink]":
         from collectives_torch.nccl_link import NcclLink

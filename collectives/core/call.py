@@ -75,3 +75,8 @@ class Call:
 
 def row_of(call: Call) -> Operation:
     return OPERATIONS[call.operation]
+
+
+def senders_of(call: Call) -> tuple[int, ...]:
+    """In a call on ranks, the rank behind each source of a leaf."""
+    return (call.root,) if row_of(call).senders == "one" else tuple(range(call.members))

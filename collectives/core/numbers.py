@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from collectives.core.call import Leaf
 from collectives.core.dtypes import DType
 from collectives.core.errors import ArgumentError
 from collectives.core.reductions import ReduceOp
@@ -29,6 +30,20 @@ NUMBER_DTYPES: dict[type, DType] = {
 def dtype_of_numbers(dtypes: Sequence[DType], op: ReduceOp | None) -> DType:
     dtype = max(dtypes, key=list(NUMBER_DTYPES.values()).index)
     return NUMBER_DTYPES[float] if op is ReduceOp.MEAN and dtype == NUMBER_DTYPES[int] else dtype
+
+
+def stays_in_python(leaf: Leaf) -> bool:
+    """Whether a leaf is worked out on Python numbers, with no array, so that ints never wrap."""
+    if leaf.stack or any(source.device is not PYTHON for source in leaf.sources):
+        return False
+    return leaf.dtype == dtype_of_numbers([source.dtype for source in leaf.sources], leaf.op)
+
+
+def number_result(
+    leaf: Leaf, values: Sequence[Number], sender: int, weights: Weights | None
+) -> Number:
+    """The result of such a leaf: the reduction of `values`, or in a move, that of `sender`."""
+    return _reduce(leaf.op, values, leaf.dtype, weights) if leaf.op else values[sender]
 
 
 def _extreme(choose: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -54,8 +69,8 @@ _COMBINE: dict[ReduceOp, Callable[[Any, Any], Any]] = {
 }
 
 
-def fold_numbers(
-    op: ReduceOp, values: Sequence[Number], dtype: DType, weights: Weights | None = None
+def _reduce(
+    op: ReduceOp, values: Sequence[Number], dtype: DType, weights: Weights | None
 ) -> Number:
     """The left fold of `values`, as the Python type that `dtype` stands for."""
     number_type = next(each for each, its in NUMBER_DTYPES.items() if its == dtype)

@@ -2,12 +2,11 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Set
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from collectives.core.dtypes import DType, as_dtype
+from collectives.core.dtypes import DType
 from collectives.core.errors import ArgumentError, UnsupportedError
-from collectives.core.reductions import ReduceOp, parse_op
+from collectives.core.reductions import ReduceOp
 from collectives.core.specs import Device
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -74,16 +73,6 @@ def parse_size_table(sizes: object) -> tuple[Sizes, ...]:
     return tuple(parse_sizes(row, f"sizes[{i}]") for i, row in enumerate(rows))
 
 
-def parse_reduction(
-    operation: str, op: str, weights: Any, deterministic: bool, dtype: Any, route: str
-) -> Request:
-    weighted, exact = weights is not None, bool(deterministic)
-    if dtype is None and type(op) is str is type(route):
-        return _usual_reduction(operation, op, weighted, exact, route)
-    dtype = None if dtype is None else as_dtype(dtype)
-    return Request(operation, dtype, parse_route(route), parse_op(op), weighted, exact)
-
-
-@lru_cache(maxsize=256)
-def _usual_reduction(operation: str, op: str, weighted: bool, exact: bool, route: str) -> Request:
-    return Request(operation, None, parse_route(route), parse_op(op), weighted, exact)
+def parse_size_row(sizes: object) -> tuple[Sizes] | None:
+    """One row of sizes, if any was passed, as a table."""
+    return None if sizes is None else (parse_sizes(sizes),)

@@ -8,7 +8,8 @@ from weakref import WeakValueDictionary
 from collectives.core.dtypes import DType
 from collectives.core.locks import fork_safe_lock
 
-Tensor: TypeAlias = Any
+Tensor: TypeAlias = Any  # of any framework
+Tree: TypeAlias = Any  # a tensor, a Python number, or containers of them
 Shape: TypeAlias = tuple[int, ...]
 
 
@@ -90,3 +91,6 @@ class TensorSpec(NamedTuple):
     def nbytes(self) -> int:
         """The size of a dense copy."""
         return self.size * self.dtype.itemsize
+
+
+Specs: TypeAlias = tuple[TensorSpec, ...]

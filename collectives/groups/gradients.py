@@ -1,8 +1,7 @@
-"""Gradients across ranks. Backward makes calls of its own, so it is differentiable in turn."""
+"""Gradients across ranks: the adjoint calls that a backward pass makes, and `replicate`."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
 
 from collectives.core.call import Leaf, row_of
 from collectives.core.dtypes import accumulator
@@ -11,27 +10,21 @@ from collectives.core.numbers import PYTHON
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request
 from collectives.core.rules import piece_shape
-from collectives.core.specs import Tensor, TensorSpec
+from collectives.core.specs import Tensor, TensorSpec, Tree
 from collectives.core.weights import Weights
-from collectives.groups.algorithms.landing import Landing
+from collectives.groups.communicator import Communicator
 from collectives.groups.handshake.compare import Agreement
-from collectives.groups.handshake.offers import CallOptions, Given, refuse_traced, survey
-from collectives.plugins.backend import Backend
+from collectives.groups.results import Results
 from collectives.plugins.local import Autograd, Local
 from collectives.plugins.registry import registry
-from collectives.runtime.gradients import NONLINEAR, adjoint_request, share_of_mean
+from collectives.runtime.autograd import NONLINEAR, Backward, adjoint_request, member_gradient
+from collectives.runtime.invocation import CallOptions, Invocation, describe_one, refuse_traced
 
 _WAY_OUT = "Use x.detach() or torch.no_grad() on every rank if no gradient is wanted."
 
 
-class Caller(Protocol):
-    def call(self, terms: Callable[[], CallOptions], x: Any, out: Any = None) -> Any: ...
-
-    def count_replicate(self) -> int: ...
-
-
-def _tools(backends: Mapping[str, Backend], specs: Sequence[TensorSpec]) -> tuple[Local, Autograd]:
-    names = sorted({spec.device.backend for spec in specs})
+def _tools(specs: Sequence[TensorSpec]) -> tuple[Local, Autograd]:
+    names, backends = sorted({spec.device.backend for spec in specs}), registry.catalog.backends
     local, autograd = backends[names[0]].local, backends[names[0]].autograd
     if len(names) > 1 or not local or not autograd:
         way = f"between {' and '.join(names)}" if names[1:] else f"through {names[0]}"
@@ -39,102 +32,76 @@ def _tools(backends: Mapping[str, Backend], specs: Sequence[TensorSpec]) -> tupl
     return local, autograd
 
 
-class Recording:
-    """Ties the results of a call to the tape, on one rank."""
+class RankGradients:
+    """One rank's part in the backward pass of a collective."""
 
     def __init__(
         self,
-        backends: Mapping[str, Backend],
+        communicator: Communicator,
         agreement: Agreement,
-        rank: int,
-        landing: Landing,
-        given: Given,
+        results: Results,
+        invocation: Invocation,
+        gives: bool,
     ) -> None:
-        self._call, self._rank = agreement.call, rank
-        self._route, self._replicated = agreement.request.route, given.terms.grad == "replicated"
+        self._communicator, self._rank, self._gives = communicator, communicator.link.rank, gives
+        self._call, self._route = agreement.call, agreement.request.route
+        self._replicated, specs = invocation.options.grad == "replicated", invocation.specs
         self._leaves = [agreement.call.leaves[index] for index in agreement.differentiable]
-        self._places = [landing.places[index] for index in agreement.differentiable]
-        self._gives, specs = given.offer.gives, given.offer.specs
+        places = [results.places[index] for index in agreement.differentiable]
         # What a receiver passes has no effect on the result, but is how autograd.grad finds it.
-        standing_in = [place for place, spec in enumerate(specs) if spec.needs_gradient]
-        self._inputs = self._places if self._gives else standing_in
-        self._specs = [specs[place] for place in self._inputs]
-        self._targets = [landing.specs[place] for place in self._places]
-        self._local, self._autograd = _tools(backends, self._specs + self._targets)
+        inputs = places if gives else [i for i, spec in enumerate(specs) if spec.needs_gradient]
+        self._specs = [specs[place] for place in inputs]
+        self._targets = [results.layout.targets[place] for place in places]
+        self._local, self._autograd = _tools(self._specs + self._targets)
+        saved = [place for leaf, place in zip(self._leaves, places) if leaf.op in NONLINEAR]
+        self.backward = Backward(
+            self._autograd, inputs, places, self._backward, lambda xs: [xs[i] for i in saved]
+        )
 
-    def check(self, given: Given) -> None:
-        if given.out is not None:
+    def check(self, invocation: Invocation) -> None:
+        if invocation.out is not None:
             raise GradientError(f"x needs a gradient, which out= does not support. {_WAY_OUT}")
-        if not given.blocking:
+        if not invocation.blocking:
             raise GradientError(f"x needs a gradient, which async_op does not support. {_WAY_OUT}")
-        if not self._inputs:
+        if not self._specs:
             nothing = self._targets[0]._replace(shape=())
-            (probe,) = self._autograd.attach([], lambda: [self._local.zeros(nothing)], _unused, [])
+            (probe,) = self._autograd.attach(
+                [], lambda: [self._local.zeros(nothing)], lambda gradients, saved: [], []
+            )
             if not registry.describe(probe).needs_gradient:
                 raise GradientError(
                     f"the root's x needs a gradient, but this rank records none. {_WAY_OUT}"
                 )
 
-    def attach(
-        self,
-        caller: Caller,
-        number: int,
-        tensors: Sequence[Tensor],
-        results: list[Tensor],
-        weights: Weights | None,
-    ) -> None:
-        """Replace those of `results` that a gradient flows through."""
-        pairs = zip(self._leaves, self._places)
-        saved = [tensors[place] for leaf, place in pairs if leaf.op in NONLINEAR]
-        attached = self._autograd.attach(
-            [tensors[place] for place in self._inputs],
-            lambda: [results[place] for place in self._places],
-            lambda gradients, kept: self._backward(caller, number, gradients, kept, weights),
-            saved,
-        )
-        for place, tensor in zip(self._places, attached):
-            results[place] = tensor
-
     def _backward(
-        self,
-        caller: Caller,
-        number: int,
-        gradients: list[Tensor],
-        saved: list[Tensor],
-        weights: Weights | None,
+        self, gradients: list[Tensor], saved: list[Tensor], weights: Weights | None, number: int
     ) -> list[Tensor | None]:
-        local = self._local
+        local, call, rank = self._local, self._call, self._rank
         if self._replicated:
             if any(registry.describe(each).needs_gradient for each in gradients):
-                gradients = replicate(caller, gradients)  # for a gradient of the gradient
+                gradients = replicate(self._communicator, gradients)  # for the second order
             received = list(map(self._own_part, self._leaves, gradients))
         else:
-            received = self._adjoint(caller, number, gradients)
+            received = self._adjoint(number, gradients)
         if not self._gives:
             return [local.zeros(spec) for spec in self._specs]
-        gather = CallOptions(Request("all_gather", stack=True), follows=number)
-        members = iter(caller.call(lambda: gather, self._cast(saved)) if saved else ())
+        dtypes = [leaf.dtype for leaf in self._leaves if leaf.op in NONLINEAR]
+        gather = CallOptions(Request("all_gather", stack=True), backward_of=number)
+        own = list(map(local.cast, saved, dtypes))
+        members = iter(self._communicator.call(lambda: gather, own) if own else ())
         inputs: list[Tensor | None] = []
         for leaf, spec, gradient in zip(self._leaves, self._specs, received):
-            gradient, wide = local.reshape(gradient, spec.shape), accumulator(leaf.dtype)
+            partial = None
             if leaf.op in NONLINEAR:
-                stacked = local.cast(next(members), wide)
-                rows = [local.slice(stacked, 0, i, i + 1) for i in range(self._call.members)]
-                partial = self._autograd.partials(leaf.op, rows)[self._rank]
-                gradient = local.cast(gradient, wide) * local.reshape(partial, spec.shape)
-            elif leaf.op is ReduceOp.MEAN and weights and not weights.given[self._rank]:
-                gradient = local.zeros(spec)
-            elif leaf.op is ReduceOp.MEAN:
-                gradient = local.cast(gradient, wide)
-                gradient = share_of_mean(local, self._call, gradient, self._rank, weights)
-            inputs.append(local.cast(gradient, spec.dtype))
+                stacked = local.cast(next(members), accumulator(leaf.dtype))
+                rows = [local.slice(stacked, 0, i, i + 1) for i in range(call.members)]
+                partial = self._autograd.partials(leaf.op, rows)[rank]
+            inputs.append(
+                member_gradient(local, call, leaf, rank, spec, gradient, partial, weights)
+            )
         return inputs
 
-    def _cast(self, saved: list[Tensor]) -> list[Tensor]:
-        dtypes = [leaf.dtype for leaf in self._leaves if leaf.op in NONLINEAR]
-        return list(map(self._local.cast, saved, dtypes))
-
-    def _adjoint(self, caller: Caller, number: int, gradients: list[Tensor]) -> list[Tensor]:
+    def _adjoint(self, number: int, gradients: list[Tensor]) -> list[Tensor]:
         """Leaves share a call if their adjoints take the same arguments on every rank."""
         batches: dict[Request, list[int]] = {}
         for index, leaf in enumerate(self._leaves):
@@ -145,9 +112,11 @@ class Recording:
             request = shared._replace(root=self._call.root, route=route)
             if request.sizes and row_of(self._call).splits:
                 request = request._replace(sizes=(request.sizes[self._rank],))
-            batch = [gradients[index] for index in indices]
-            results = _call_on(caller, CallOptions(request, follows=number), batch)
-            received |= zip(indices, results)
+            options, batch = (
+                CallOptions(request, backward_of=number),
+                [gradients[i] for i in indices],
+            )
+            received |= zip(indices, _call_on(self._communicator, options, batch))
         return [received[index] for index in range(len(gradients))]
 
     def _own_part(self, leaf: Leaf, gradient: Tensor) -> Tensor:
@@ -161,45 +130,41 @@ class Recording:
         return gradient
 
 
-def _call_on(caller: Caller, terms: CallOptions, tensors: list[Tensor]) -> list[Tensor]:
-    if len(tensors) == 1:  # a plain tensor is quicker than a tree
-        return [caller.call(lambda: terms, tensors[0])]
-    return caller.call(lambda: terms, tensors) or [None] * len(tensors)
+def _call_on(communicator: Communicator, options: CallOptions, xs: list[Tensor]) -> list[Tensor]:
+    if len(xs) == 1:  # a plain tensor is quicker than a tree
+        return [communicator.call(lambda: options, xs[0])]
+    return communicator.call(lambda: options, xs) or [None] * len(xs)
 
 
-def _unused(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
-    return []
-
-
-def replicate(caller: Caller, x: Any) -> Any:
+def replicate(communicator: Communicator, x: Tree) -> Tree:
     """A copy of `x`, tied to a backward that sums over the ranks."""
-    tensors, specs, structure = survey(x, "x")
+    tensors, specs, forest, _ = describe_one(x, "x")
     refuse_traced(specs)
-    if structure is None:
-        return _replicate(caller, tensors, specs, [None])[0] if tensors else None
-    from collectives.runtime import trees  # optree is slow to import
-
-    paths = list(trees.paths_of(structure).leaves)
-    return trees.unflatten(structure, _replicate(caller, tensors, specs, paths), like=x)
+    if forest is None:
+        return _replicate(communicator, tensors, specs, [None])[0] if tensors else None
+    return forest.build(0, _replicate(communicator, tensors, specs, forest.paths))
 
 
 def _replicate(
-    caller: Caller, tensors: list[Tensor], specs: Sequence[TensorSpec], paths: Sequence[Any]
+    communicator: Communicator,
+    tensors: Sequence[Tensor],
+    specs: Sequence[TensorSpec],
+    paths: Sequence[Hashable],
 ) -> list[Tensor]:
     """Another rank may hold the leaves in another order, so their gradients go by `paths`."""
     results = [None if spec.needs_gradient else _copy(x, spec) for x, spec in zip(tensors, specs)]
     places = [place for place, spec in enumerate(specs) if spec.needs_gradient]
     if not places:
         return results
-    _, autograd = _tools(registry.catalog.backends, [specs[place] for place in places])
-    request = Request("all_reduce", op=ReduceOp.SUM)
-    terms = CallOptions(request, grad="replicated", follows=-caller.count_replicate())
+    _, autograd = _tools([specs[place] for place in places])
+    request, number = Request("all_reduce", op=ReduceOp.SUM), -communicator.count("replicate")
+    options = CallOptions(request, grad="replicated", backward_of=number)
     keys = [paths[place] for place in places]
 
     def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
-        if keys == [None]:  # a plain tensor is quicker than a tree
-            return [caller.call(lambda: terms, gradients[0])]
-        return list(caller.call(lambda: terms, OrderedDict(zip(keys, gradients))).values())
+        if keys == [None]:
+            return _call_on(communicator, options, gradients)
+        return list(communicator.call(lambda: options, OrderedDict(zip(keys, gradients))).values())
 
     attached = autograd.attach(
         [tensors[place] for place in places],

@@ -1,27 +1,26 @@
 """`Group`: one rank's handle on some ranks."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
-from collectives.core.errors import ArgumentError, OutOfRangeError, PeerError, UnsupportedError
+from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
+from collectives.core.operations import OPERATIONS
 from collectives.core.request import Request, parse_int, parse_list
 from collectives.core.specs import Device
 from collectives.groups import gradients
-from collectives.groups.algorithms.trades import ByPeer, Trade
-from collectives.groups.connection import DEFAULT_TIMEOUT, Connection, parse_timeout
+from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
+from collectives.groups.communicator import DEFAULT_TIMEOUT, Communicator, parse_timeout
 from collectives.groups.handshake.compare import require_equal
-from collectives.groups.handshake.offers import CallOptions, DefaultDevice, survey
 from collectives.groups.messages import Messages
-from collectives.groups.operations import Operations, optional_device
-from collectives.groups.session import Session
-from collectives.groups.snapshots import with_containers_now
-from collectives.groups.work_queue import WorkQueues
+from collectives.groups.operations import Explaining, Operations
+from collectives.groups.planner import plan_call
+from collectives.groups.snapshots import Snapshot
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link
-from collectives.runtime.entry import entry_point
+from collectives.runtime.invocation import CallOptions, describe_one
+from collectives.runtime.plan import Explanation
+from collectives.runtime.runner import entry_point
 
 _BARRIER = CallOptions(Request("barrier"))
 
@@ -33,80 +32,84 @@ class Group(Operations):
     positions in this group. `ranks`, `in` and a `PeerError`'s `ranks` are world ranks.
     """
 
-    def __init__(
-        self,
-        link: Link,
-        transport: str,
-        timeout: float | None = DEFAULT_TIMEOUT,
-        _within: "tuple[Group, tuple[int, ...]] | None" = None,
-    ) -> None:
-        self._world: Group
-        self._world, ranks = _within or (self, tuple(range(link.size)))
-        self._default: DefaultDevice = self._world._default if _within else DefaultDevice()
-        self._subgroups: list[Group] = []
-        self._made: Counter[tuple[int, ...]] = Counter()
+    def __init__(self, link: Link, transport: str, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        self._adopt(Communicator(link, transport, parse_timeout(timeout), plan_call))
+
+    def _adopt(self, communicator: Communicator) -> Self:
+        self._communicator, self._messages = communicator, Messages(communicator)
         self._kept: dict[tuple[int, ...], Group] = {}
-        self._link = link
-        self._connection = Connection(link, transport, parse_timeout(timeout), ranks)
-        self._lanes = WorkQueues()
-        self._session = Session(self._connection, self._default, self._lanes.collectives)
-        self._messages = Messages(self._connection, self._default, self._lanes)
+        return self
 
     @property
     def rank(self) -> int:
         """This rank's position in the group."""
-        return self._link.rank
+        return self._communicator.link.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._link.size
+        return self._communicator.link.size
 
     @property
     def ranks(self) -> tuple[int, ...]:
         """The world rank at each position."""
-        return self._connection.ranks
+        return self._communicator.ranks
 
     @property
     def local_rank(self) -> int:
         """This rank's position among those of the world on its machine."""
-        return self._world._link.local_rank
+        return self._communicator.world.link.local_rank
 
     @property
     def is_main(self) -> bool:
         """Whether this is the group's rank 0."""
-        return self._link.rank == 0
+        return self._communicator.link.rank == 0
 
     @property
     def transport(self) -> str:
         """The name of what links the ranks."""
-        return self._connection.transport
+        return self._communicator.transport
 
     @property
     def timeout(self) -> float | None:
         """The seconds that a call waits for a peer; None for as long as it lives. It can be set."""
-        return self._connection.timeout
+        return self._communicator.timeout
 
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
-        self._connection.timeout = parse_timeout(seconds)
+        self._communicator.timeout = parse_timeout(seconds)
         for kept in self._kept.values():  # which the caller never sees
             kept.timeout = seconds
 
     @property
+    def algorithm(self) -> AlgorithmName:
+        """The algorithm that collectives are made to use, where it can serve; by default "auto".
+
+        It is for tests and benchmarks, and starts as `COLLECTIVES_ALGORITHM` says. Set it alike on
+        all ranks. New subgroups inherit it.
+        """
+        return self._communicator.algorithm
+
+    @algorithm.setter
+    def algorithm(self, name: AlgorithmName) -> None:
+        self._communicator.algorithm = parse_algorithm(name, "algorithm")
+        for kept in self._kept.values():
+            kept.algorithm = name
+
+    @property
     def device(self) -> Device:
         """Where received values land by default. Setting it sets it in all this rank's groups."""
-        return self._default.device
+        return self._communicator.world.device
 
     @device.setter
     def device(self, device: Any) -> None:
-        self._default.device = parse_device(device)
+        self._communicator.world.device = parse_device(device)
 
     def __contains__(self, rank: object) -> bool:
         return rank in self.ranks
 
     def __repr__(self) -> str:
-        state = ", closed" if self._connection.ended else ""
+        state = ", closed" if self._communicator.ended else ""
         return f"<Group of ranks {list(self.ranks)} on {self.transport}, rank {self.rank}{state}>"
 
     def __copy__(self) -> Self:
@@ -119,6 +122,23 @@ class Group(Operations):
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a Group belongs to its rank, and cannot be pickled.")
 
+    def explain(self, operation: str, /, *args: Any, **kwargs: Any) -> Explanation:
+        """How a collective with these arguments would run, and why. All ranks call it.
+
+        The arguments are checked and compared as in the call itself, but no payload moves.
+
+        >>> print(collectives.launch(lambda w: w.explain("all_reduce", np.ones(10**6)), 3)[0])
+        all_reduce: native, by two_shot on threads: the ranks' tensors are in host memory
+          1. all_reduce (threads): two_shot, sum float64[1000000]
+        """
+        if not isinstance(operation, str) or operation not in OPERATIONS:
+            error = ArgumentError(f"explain: {operation!r} is none of {', '.join(OPERATIONS)}.")
+            self._communicator.fail_call(error)
+        explanation: Explanation = getattr(Explaining(self._communicator), operation)(
+            *args, **kwargs
+        )
+        return explanation
+
     @entry_point
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
@@ -128,10 +148,11 @@ class Group(Operations):
     def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Give `x` to the `recv` of `dst` that has this tag. It may block until then."""
         dst, tag = self._peer(dst, "dst"), _tag(tag)
-        lane, send = self._lanes.to(dst), self._messages.send
-        if async_op:
-            return lane.submit("send", with_containers_now(lambda x, _: send(x, dst, tag), x, None))
-        return lane.run(send, x, dst, tag)
+        queue, send = self._communicator.queues.to(dst), self._messages.send
+        if not async_op:
+            return queue.run(send, x, dst, tag)
+        held = Snapshot(x, None)
+        return queue.submit("send", lambda: held.finish(send(held.x, dst, tag, held.check)))
 
     @entry_point
     def recv(
@@ -139,11 +160,12 @@ class Group(Operations):
     ) -> Any:
         """The oldest value that `src` has sent with this tag, whatever its shape and keys."""
         src, tag = self._peer(src, "src"), _tag(tag)
-        lane = self._lanes.coming_from(src, tag)
-        recv = partial(self._messages.recv, src, tag, optional_device(device))
-        if async_op:
-            return lane.submit("recv", with_containers_now(lambda _, out: recv(out), None, out))
-        return lane.run(recv, out)
+        queue, recv = self._communicator.queues.coming_from(src, tag), self._messages.recv
+        onto = None if device is None else parse_device(device)
+        if not async_op:
+            return queue.run(recv, src, tag, onto, out)
+        held = Snapshot(None, out)
+        return queue.submit("recv", lambda: held.finish(recv(src, tag, onto, held.out)))
 
     def _peer(self, value: Any, name: str) -> int:
         peer = parse_int(value, name)
@@ -159,7 +181,7 @@ class Group(Operations):
 
         It goes where a value that all ranks hold enters work that is split among them.
         """
-        return gradients.replicate(self._session, x)
+        return gradients.replicate(self._communicator, x)
 
     @entry_point
     def synchronize(self, x: Any = None) -> None:
@@ -168,9 +190,9 @@ class Group(Operations):
         Those are the default device, and the devices of the tensors in `x`. It raises the first
         error of those calls that no future has been asked for.
         """
-        self._lanes.drain()
-        _raise_first(self._lanes.take_errors())
-        for device in {self.device, *(spec.device for spec in survey(x, "x")[1])}:
+        self._communicator.queues.drain()
+        _raise_first(self._communicator.queues.take_errors())
+        for device in {self.device, *(spec.device for spec in describe_one(x, "x")[1])}:
             if backend := registry.wake().backends.get(device.backend):
                 backend.synchronize(device)
 
@@ -186,7 +208,7 @@ class Group(Operations):
                 raise ArgumentError(f"ranks is {chosen}. Name at least one, and none twice.")
             return chosen
 
-        lists = [note.values for note in self._poll("new_group", positions)]
+        lists = self._communicator.all_gather_ints("new_group", positions)
         require_equal(lists, lambda chosen: f"ranks={list(chosen)}")
         return self._subgroup(lists[0]) if self.rank in lists[0] else None
 
@@ -204,51 +226,12 @@ class Group(Operations):
             ours = int(color) if isinstance(color, bool) else color
             return [None if ours is None else parse_int(ours, "color"), parse_int(key, "key")]
 
-        colors, keys = zip(*(note.values for note in self._poll("split", choice)))
+        colors, keys = zip(*self._communicator.all_gather_ints("split", choice))
         ours = [rank for rank in range(self.size) if colors[rank] == colors[self.rank]]
         return None if color is None else self._subgroup(tuple(sorted(ours, key=keys.__getitem__)))
 
-    def _poll(self, name: str, values: Callable[[], Iterable[int | None]]) -> Any:
-        """A call that carries some integers from each rank, and gives all ranks' notes."""
-        return self._session.lane.run(self._session.poll, name, values)
-
     def _subgroup(self, positions: tuple[int, ...]) -> "Group":
-        self._made[positions] += 1
-        name = f"{'-'.join(map(str, positions))}.{self._made[positions]}"
-        make = partial(self._link.subgroup, positions, name, self.timeout)
-        link = self._session.lane.run(self._connection.in_step, make)
-        world, ranks = self._world, tuple(self.ranks[position] for position in positions)
-        group = Group(link, self.transport, self.timeout, (world, ranks))
-        world._subgroups = [each for each in world._subgroups if not each._connection.ended]
-        world._subgroups.append(group)
-        return group
-
-    def _among(self, positions: tuple[int, ...]) -> "Group":
-        """For meshes: a subgroup that is kept, and that only its members ask for."""
-        if positions == tuple(range(self.size)):
-            return self
-        if positions not in self._kept:
-            self._kept[positions] = self._subgroup(positions)
-        return self._kept[positions]
-
-    def _refuse(self, error: Exception) -> NoReturn:
-        """For meshes: raise `error` here, and on the ranks that are entering a collective."""
-
-        def terms() -> NoReturn:
-            raise error
-
-        self._session.call(terms, None)
-        raise error
-
-    def _trade(self, sends: ByPeer, receives: ByPeer) -> None:
-        """For meshes: host arrays of any strides, to and from other ranks. All ranks call it."""
-        trade = Trade(self._link, sends, receives)
-
-        def run() -> None:
-            rounds = trade.rounds(self._session.poll("redistribute", trade.summary))
-            self._connection.in_step(lambda: trade.run(rounds, self.timeout))
-
-        self._session.lane.run(run)
+        return Group.__new__(Group)._adopt(self._communicator.subgroup(positions))
 
     def close(self) -> None:
         """Finish this rank's non-blocking calls and leave. The world takes its subgroups along.
@@ -263,24 +246,23 @@ class Group(Operations):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
-        unheard = self._leave(error)
+        unheard = self._communicator.leave(error)
         if error is None:
             _raise_first(unheard)
 
-    def _leave(self, cause: BaseException | None) -> list[BaseException]:
-        """Returns the errors of non-blocking calls that would be news to the caller."""
-        groups, unheard = [*self._subgroups, self], []
-        try:
-            for group in groups if cause is None else ():
-                group._lanes.drain()
-        finally:
-            for group in groups:
-                group._connection.close(cause)
-        echoes = PeerError if any(group._lanes.heard_of_failure for group in groups) else ()
-        for group in groups:
-            group._lanes.close()
-            unheard += [each for each in group._lanes.take_errors() if not isinstance(each, echoes)]
-        return unheard
+
+def communicator_of(group: Group) -> Communicator:
+    """For the packages that build on groups."""
+    return group._communicator
+
+
+def kept_subgroup(group: Group, positions: tuple[int, ...]) -> Group:
+    """The subgroup of these positions that all meshes share. Only its members call this."""
+    if positions not in group._kept:
+        if positions == tuple(range(group.size)):
+            return group
+        group._kept[positions] = group._subgroup(positions)
+    return group._kept[positions]
 
 
 def _raise_first(unheard: list[BaseException]) -> None:

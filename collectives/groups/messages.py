@@ -1,34 +1,35 @@
-"""The path of `send` and `recv` on one rank. A message describes itself, so nothing is agreed."""
+"""`send` and `recv` on one rank. A message describes itself, so there is no handshake."""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, GradientError
 from collectives.core.request import Request
-from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.core.specs import Device, Specs, Tensor, Tree
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Reader
-from collectives.groups.algorithms.landing import Landing, Outlet
-from collectives.groups.algorithms.mail import Inbox, Message, Packing, post
-from collectives.groups.connection import Connection
+from collectives.groups.communicator import Communicator
+from collectives.groups.handshake.descriptions import Description, Descriptions
 from collectives.groups.handshake.frames import check_length
 from collectives.groups.handshake.headers import Header, write_refusal
-from collectives.groups.handshake.offers import CallOptions, DefaultDevice, Given, Offers
-from collectives.groups.work_queue import WorkQueues
+from collectives.groups.inbox import Inbox, Message, Packing, post
+from collectives.groups.results import Results
 from collectives.plugins.registry import registry
 from collectives.runtime.cache import BoundedCache
-from collectives.runtime.tracing import CallRecord, active_traces, record
+from collectives.runtime.invocation import CallOptions, Invocation
+from collectives.runtime.outputs import OutputBuffers, result_checks
+from collectives.runtime.plan import Explanation, Step
+from collectives.runtime.tracing import active_traces, record
 
 _SEND, _RECV = CallOptions(Request("send")), CallOptions(Request("recv"))
 
 
-class _Departure:
+class _SendPlan:
     """How the values of one signature are read and packed."""
 
-    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+    def __init__(self, specs: Specs) -> None:
         if any(spec.needs_gradient for spec in specs):
             raise GradientError(
                 "x needs a gradient, which cannot come back through a message. Use x.detach() "
@@ -36,103 +37,122 @@ class _Departure:
             )
         self.packing = Packing(specs)
         sources = [(specs[leaf], specs[leaf].dtype) for leaf in self.packing.tensors]
-        self._read = Reader(registry.catalog.backends, sources).read
-
-    def read(self, tensors: Sequence[Tensor]) -> dict[int, Array]:
-        leaves = self.packing.tensors
-        return dict(zip(leaves, self._read([tensors[leaf] for leaf in leaves])))
+        self.read = Reader(registry.catalog.backends, sources).read
 
 
-class _Arrival:
+class _RecvPlan:
     """Where the messages of one header go, for the receives of one signature."""
 
-    def __init__(self, given: Given, header: Header, packing: Packing) -> None:
-        positions = header.outline.positions if header.outline else [0]
-        arriving, backends = [header.specs[leaf] for leaf in positions], registry.wake().backends
-        self.landing = landing = Landing(backends, given, header.outline, arriving, in_place=False)
-        place_of = dict(zip(positions, landing.places))
-        self.tensor_places = [place_of[leaf] for leaf in packing.tensors]
-        self.number_places = [place_of[leaf] for leaf in packing.numbers]
-        self.slots = Allocation(backends, [landing.specs[at] for at in self.tensor_places]).slots
+    def __init__(
+        self, invocation: Invocation, description: Description, header: Header, packing: Packing
+    ) -> None:
+        positions = header.treespec.positions if header.treespec else [0]
+        arriving = [header.specs[leaf] for leaf in positions]
+        weak = [k for k, leaf in enumerate(positions) if leaf in header.weak]
+        self.results = Results(invocation, description, header.treespec, arriving, weak, False)
+        self.layout = layout = self.results.layout
+        place_of = dict(zip(positions, self.results.places))
+        self._tensors = [place_of[leaf] for leaf in packing.tensors]
+        self._numbers = [place_of[leaf] for leaf in packing.numbers]
+        self._checks = result_checks(layout.backends, layout.targets)
+        self._slots = Allocation(layout.backends, [layout.targets[i] for i in self._tensors]).slots
 
-
-class _Receipt:
-    """One call of `recv`."""
-
-    def __init__(self, given: Given, arrivals: BoundedCache[_Arrival]) -> None:
-        self._given, self._arrivals = given, arrivals
-
-    def place(self, message: Message, header: Header) -> dict[int, Array]:
-        """Make every check, and give an array to fill for each tensor."""
-        given, packing = self._given, message.packing
-        arrival = self._arrivals.get(key := (given.offer, message.text))
-        if arrival is None:
-            arrival = _Arrival(given, header, packing)
-            self._arrivals.put(key, arrival, weight=1 + len(header.specs))
-        self.landing = landing = arrival.landing
-        self._places = arrival.tensor_places
-        view = landing.dense_view(given.out) if self._places else None
-        self._outlet = outlet = landing.check(given) if view is None else Outlet((), view)
-        self._results: list[Any] = [None] * len(landing.specs)
-        for place, number in zip(arrival.number_places, message.note.numbers):
-            self._results[place] = landing.number(number, place)
+    def bind(
+        self, invocation: Invocation, message: Message
+    ) -> tuple[list[Array], Callable[[], Tree]]:
+        """Make every check. Returns the arrays to fill, and what then gives the result."""
+        layout, out = self.layout, invocation.out
+        for check in self._checks:
+            check(invocation)
+        view = layout.dense_view(out) if self.results.one_out and self._tensors else None
         if view is not None:
-            self._slots = []
-            return {0: view}
-        self._slots = arrival.slots(outlet and [outlet.direct[place] for place in self._places])
-        return {leaf: array for leaf, (array, _) in zip(packing.tensors, self._slots)}
+            return [view], lambda: out
+        buffers = OutputBuffers(layout, invocation) if out is not None and layout.targets else None
+        results: list[Tensor] = [None] * len(layout.targets)
+        for place, number in zip(self._numbers, message.scalars.numbers):
+            results[place] = self.results.number(number, place)
+        slots = self._slots([buffers.direct[place] for place in self._tensors] if buffers else None)
 
-    def deliver(self) -> Any:
-        for place, (_, finish) in zip(self._places, self._slots):
-            self._results[place] = finish()
-        return self.landing.deliver(self._given, self._outlet, self._results)
+        def finish() -> Tree:
+            for place, (_, tensor) in zip(self._tensors, slots):
+                results[place] = tensor()
+            final = layout.inherit(results, ())
+            if buffers:
+                return buffers.commit(final)
+            return layout.assemble(
+                final, layout.forest_of(invocation) if layout.forest_of else None
+            )
+
+        return [array for array, _ in slots], finish
 
 
 class Messages:
-    """Its methods are for whoever has the turn of the fitting lane."""
+    """One rank's messages in one group. Call its methods in their turn on the fitting queue."""
 
-    def __init__(self, connection: Connection, default: DefaultDevice, lanes: WorkQueues) -> None:
-        self._connection, self._lanes = connection, lanes
-        self._offers = Offers(connection.link.rank, connection.link.size, default)
-        self._arrivals: BoundedCache[_Arrival] = BoundedCache()
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._describe = Descriptions(communicator.link.rank, communicator.link.size).describe
+        self._send_plans: BoundedCache[_SendPlan] = BoundedCache()
+        self._recv_plans: BoundedCache[_RecvPlan] = BoundedCache()
         self._inboxes: dict[int, Inbox] = {}
 
-    def send(self, x: Any, peer: int, tag: int) -> None:
-        start = perf_counter()
+    def send(self, x: Tree, peer: int, tag: int, check: Callable[[], None] | None = None) -> None:
+        """An error before the message leaves, from `check` too, is sent in its place."""
+        communicator = self._communicator
         try:
-            given = Given(self._offers, _SEND, x, None, True)
-            offer = given.offer
-            check_length(offer.header, given.note)
-            offer.plan = departure = offer.plan or _Departure(offer.specs)
-            arrays = departure.read(given.tensors)
+            if check:
+                check()
+            invocation, description = self._describe(_SEND, x, None, communicator.world.device)
+            scalars = description.scalars(invocation) if description.has_scalars else b""
+            check_length(description.header, scalars)
+            if (plan := self._send_plans.get(description)) is None:
+                plan = _SendPlan(invocation.specs)
+                self._send_plans.put(description, plan, weight=1 + len(invocation.specs))
+            arrays = plan.read([invocation.tensors[leaf] for leaf in plan.packing.tensors])
         except Exception as error:
             # In the background, so that this rank hears of its mistake at once.
-            self._lanes.to(peer).slip_in(self._refusal(peer, tag, write_refusal(error)))
+            communicator.queues.to(peer).run_after_current(
+                self._refusal(peer, tag, write_refusal(error))
+            )
             raise
-        post(self._connection, peer, tag, offer.header, given.note, departure.packing, arrays)
-        self._record("send", offer.specs, start)
+        post(communicator, peer, tag, description.header, scalars, plan.packing, arrays)
+        if active_traces.get():
+            self._record(invocation, invocation.specs)
 
     def _refusal(self, peer: int, tag: int, text: bytes) -> Callable[[], None]:
         def tell() -> None:
             with contextlib.suppress(CollectiveError):
-                post(self._connection, peer, tag, text, b"", Packing(()), {})
+                post(self._communicator, peer, tag, text, b"", Packing(()), [])
 
         return tell
 
-    def recv(self, peer: int, tag: int, device: Device | None, out: Any) -> Any:
-        start, terms = perf_counter(), _RECV._replace(device=device) if device else _RECV
-        receipt = _Receipt(Given(self._offers, terms, None, out, True), self._arrivals)
+    def recv(self, peer: int, tag: int, device: Device | None, out: Tree) -> Tree:
+        options = _RECV._replace(device=device) if device else _RECV
+        invocation, description = self._describe(
+            options, None, out, self._communicator.world.device
+        )
+        plan: _RecvPlan | None = None
+
+        def bind(message: Message, header: Header) -> tuple[Sequence[Array], Callable[[], Tree]]:
+            nonlocal plan
+            if (plan := self._recv_plans.get(key := (description, message.text))) is None:
+                plan = _RecvPlan(invocation, description, header, message.packing)
+                self._recv_plans.put(key, plan, weight=1 + len(header.specs))
+            return plan.bind(invocation, message)
+
         inbox = self._inboxes.get(peer)
-        inbox = inbox or self._inboxes.setdefault(peer, Inbox(self._connection, peer))
-        inbox.receive(tag, receipt.place)
-        result = receipt.deliver()
-        self._record("recv", receipt.landing.specs, start)
+        inbox = inbox or self._inboxes.setdefault(peer, Inbox(self._communicator, peer))
+        result = inbox.receive(tag, bind)
+        if plan and active_traces.get():
+            self._record(invocation, plan.layout.targets)
         return result
 
-    def _record(self, operation: str, specs: Any, start: float) -> None:
-        if active_traces.get():
-            nbytes, staged = sum(spec.nbytes for spec in specs), host_bytes(specs)
-            passed, received = (nbytes, 0) if operation == "send" else (0, nbytes)
-            route = "emulated" if staged else "native"
-            how = operation, route, self._connection.transport, "messages go through the host"
-            record(CallRecord(*how, passed, staged, perf_counter() - start, received))
+    def _record(self, invocation: Invocation, specs: Specs) -> None:
+        name, transport = invocation.options.request.operation, self._communicator.transport
+        nbytes, staged = sum(spec.nbytes for spec in specs), host_bytes(specs)
+        step = Step(name, transport, "messages go through the host", staged)
+        how = Explanation(
+            name, "emulated" if staged else "native", None, transport, step.detail, (step,)
+        )
+        passed, received = (nbytes, 0) if name == "send" else (0, nbytes)
+        record(how, passed, received, perf_counter() - invocation.started)

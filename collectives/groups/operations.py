@@ -4,16 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from collectives.core.dtypes import as_dtype
-from collectives.core.errors import ArgumentError
 from collectives.core.reductions import ReduceOp
-from collectives.core.request import Request, parse_int, parse_reduction, parse_route, parse_sizes
-from collectives.core.specs import Device
-from collectives.groups.handshake.offers import CallOptions
-from collectives.groups.session import Session
-from collectives.groups.snapshots import terms_now, with_containers_now
+from collectives.core.request import parse_size_row
+from collectives.core.specs import Tree
+from collectives.groups.communicator import Communicator
+from collectives.groups.snapshots import Snapshot
 from collectives.plugins.devices import parse_device
-from collectives.runtime.entry import entry_point
+from collectives.runtime.invocation import CallOptions, parse_options
+from collectives.runtime.runner import entry_point
 
 
 class Operations:
@@ -23,16 +21,17 @@ class Operations:
     a `concurrent.futures.Future` at once; leave the tensors alone until it is done.
     """
 
-    _session: Session
+    _communicator: Communicator
 
     def _call(
-        self, name: str, terms: Callable[[], CallOptions], x: Any, out: Any, async_op: bool
-    ) -> Any:
-        session = self._session
-        if async_op:
-            run = partial(session.run, terms_now(terms), blocking=False)
-            return session.lane.submit(name, with_containers_now(run, x, out))
-        return session.lane.run(session.run, terms, x, out, True)
+        self, name: str, parse: Callable[[], CallOptions], x: Tree, out: Tree, async_op: bool
+    ) -> Tree:
+        queue, call = self._communicator.queues.collectives, self._communicator.call_in_turn
+        if not async_op:
+            return queue.run(call, parse, x, out, True)
+        held = Snapshot(x, out)
+        parse = held.parsed(parse)
+        return queue.submit(name, lambda: held.finish(call(parse, held.x, held.out, False)))
 
     @entry_point
     def all_reduce(
@@ -56,11 +55,8 @@ class Operations:
         [6, 6, 6]
         """
 
-        def terms() -> CallOptions:
-            request = parse_reduction("all_reduce", op, weight, deterministic, dtype, route)
-            return CallOptions(request, weight, _grad(grad))
-
-        return self._call("all_reduce", terms, x, out, async_op)
+        parse = partial(parse_options, "all_reduce", dtype, route, op, weight, deterministic, grad)
+        return self._call("all_reduce", parse, x, out, async_op)
 
     @entry_point
     def reduce(
@@ -78,11 +74,8 @@ class Operations:
     ) -> Any:
         """The fold of all ranks' `x` on `root`, and None on the others, which ignore `out`."""
 
-        def terms() -> CallOptions:
-            request = parse_reduction("reduce", op, weight, deterministic, dtype, route)
-            return CallOptions(request._replace(root=parse_int(root, "root")), weight)
-
-        return self._call("reduce", terms, x, out, async_op)
+        parse = partial(parse_options, "reduce", dtype, route, op, weight, deterministic, root=root)
+        return self._call("reduce", parse, x, out, async_op)
 
     @entry_point
     def reduce_scatter(
@@ -101,12 +94,13 @@ class Operations:
     ) -> Any:
         """This rank's share, along `dim`, of the fold of all ranks' `x`."""
 
-        def terms() -> CallOptions:
-            request = parse_reduction("reduce_scatter", op, weight, deterministic, dtype, route)
-            request = request._replace(split_dim=parse_int(dim, "dim"), sizes=_row(sizes))
-            return CallOptions(request, weight)
+        def parse() -> CallOptions:
+            row = parse_size_row(sizes)
+            return parse_options(
+                "reduce_scatter", dtype, route, op, weight, deterministic, split_dim=dim, sizes=row
+            )
 
-        return self._call("reduce_scatter", terms, x, out, async_op)
+        return self._call("reduce_scatter", parse, x, out, async_op)
 
     @entry_point
     def all_gather(
@@ -131,11 +125,13 @@ class Operations:
         (array([0, 0, 1]), [1, 2])
         """
 
-        def terms() -> CallOptions:
-            request = _move("all_gather", dtype, route, bool(stack), concat_dim=dim)
-            return CallOptions(request, None, _grad(grad), None, bool(return_sizes))
+        def parse() -> CallOptions:
+            options = parse_options(
+                "all_gather", dtype, route, grad=grad, concat_dim=dim, stack=bool(stack)
+            )
+            return options._replace(return_sizes=True) if return_sizes else options
 
-        return self._call("all_gather", terms, x, out, async_op)
+        return self._call("all_gather", parse, x, out, async_op)
 
     @entry_point
     def gather(
@@ -152,12 +148,10 @@ class Operations:
     ) -> Any:
         """All ranks' `x` joined along `dim` on `root`, and None on the others."""
 
-        def terms() -> CallOptions:
-            return CallOptions(
-                _move("gather", dtype, route, bool(stack), concat_dim=dim, root=root)
-            )
-
-        return self._call("gather", terms, x, out, async_op)
+        parse = partial(
+            parse_options, "gather", dtype, route, concat_dim=dim, root=root, stack=bool(stack)
+        )
+        return self._call("gather", parse, x, out, async_op)
 
     @entry_point
     def all_to_all(
@@ -178,12 +172,14 @@ class Operations:
         `return_sizes` adds the length of each along `concat_dim`, as in `all_gather`.
         """
 
-        def terms() -> CallOptions:
-            dims = {"split_dim": split_dim, "concat_dim": concat_dim}
-            request = _move("all_to_all", dtype, route, False, sizes, **dims)
-            return CallOptions(request, return_sizes=bool(return_sizes))
+        def parse() -> CallOptions:
+            row = parse_size_row(sizes)
+            options = parse_options(
+                "all_to_all", dtype, route, split_dim=split_dim, concat_dim=concat_dim, sizes=row
+            )
+            return options._replace(return_sizes=True) if return_sizes else options
 
-        return self._call("all_to_all", terms, x, out, async_op)
+        return self._call("all_to_all", parse, x, out, async_op)
 
     @entry_point
     def broadcast(
@@ -203,12 +199,10 @@ class Operations:
         [{'step': 7}, {'step': 7}]
         """
 
-        def terms() -> CallOptions:
-            return CallOptions(
-                _move("broadcast", dtype, route, root=root), device=optional_device(device)
-            )
+        def parse() -> CallOptions:
+            return _onto(device, parse_options("broadcast", dtype, route, root=root))
 
-        return self._call("broadcast", terms, x, out, async_op)
+        return self._call("broadcast", parse, x, out, async_op)
 
     @entry_point
     def scatter(
@@ -226,11 +220,13 @@ class Operations:
     ) -> Any:
         """This rank's share, along `dim`, of the `x` of `root`. Only `root` needs `sizes`."""
 
-        def terms() -> CallOptions:
-            request = _move("scatter", dtype, route, False, sizes, split_dim=dim, root=root)
-            return CallOptions(request, device=optional_device(device))
+        def parse() -> CallOptions:
+            row = parse_size_row(sizes)
+            return _onto(
+                device, parse_options("scatter", dtype, route, split_dim=dim, root=root, sizes=row)
+            )
 
-        return self._call("scatter", terms, x, out, async_op)
+        return self._call("scatter", parse, x, out, async_op)
 
     @entry_point
     def shift(
@@ -246,34 +242,25 @@ class Operations:
     ) -> Any:
         """The `x` of rank `rank - offset`. Without `wrap`, None where there is no such rank."""
 
-        def terms() -> CallOptions:
-            return CallOptions(
-                _move("shift", dtype, route, offset=offset)._replace(wrap=bool(wrap))
-            )
-
-        return self._call("shift", terms, x, out, async_op)
+        parse = partial(parse_options, "shift", dtype, route, offset=offset, wrap=bool(wrap))
+        return self._call("shift", parse, x, out, async_op)
 
 
-def optional_device(device: Any) -> Device | None:
-    return None if device is None else parse_device(device)
+def _onto(device: object, options: CallOptions) -> CallOptions:
+    return options if device is None else options._replace(device=parse_device(device))
 
 
-def _grad(grad: object) -> str:
-    if isinstance(grad, str) and grad in ("sum", "replicated"):
-        return grad
-    raise ArgumentError(f"grad is {grad!r}, but must be 'sum' or 'replicated'.")
+class Explaining(Operations):
+    """The same operations, which stop once their plan is bound, and return its explanation."""
 
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
 
-def _move(
-    operation: str, dtype: Any, route: str, stack: bool = False, sizes: Any = None, **ints: Any
-) -> Request:
-    for name, value in ints.items():
-        if type(value) is not int:
-            one_dim = name.endswith("_dim") and operation != "all_to_all"
-            ints[name] = parse_int(value, "dim" if one_dim else name)
-    dtype = None if dtype is None else as_dtype(dtype)
-    return Request(operation, dtype, parse_route(route), stack=stack, sizes=_row(sizes), **ints)
+    def _call(
+        self, name: str, parse: Callable[[], CallOptions], x: Tree, out: Tree, async_op: bool
+    ) -> Tree:
+        def explained() -> CallOptions:
+            return parse()._replace(explain=True)
 
-
-def _row(sizes: Any) -> Any:
-    return None if sizes is None else (parse_sizes(sizes),)
+        queue, call = self._communicator.queues.collectives, self._communicator.call_in_turn
+        return queue.run(call, explained, x, out, not async_op)

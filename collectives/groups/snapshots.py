@@ -1,52 +1,62 @@
-"""What a non-blocking call keeps of its arguments, since callers reuse their lists and dicts."""
+"""What a non-blocking call keeps of its arguments, since its caller goes on meanwhile."""
 
 from collections.abc import Callable
-from typing import Any
 
+from collectives.core.errors import ArgumentError, CollectiveError
 from collectives.core.numbers import NUMBER_DTYPES
-from collectives.groups.handshake.offers import CallOptions
+from collectives.core.specs import Tree
 from collectives.plugins.registry import registry
+from collectives.runtime.invocation import NOTHING, CallOptions, Described, describe_one
 
 
-def terms_now(terms: Callable[[], CallOptions]) -> Callable[[], CallOptions]:
-    """Parsed at once. An error waits for the call's turn, so that all ranks hear of it."""
+class Snapshot:
+    """`x` and `out` as they are now, in new containers, so that the caller may reuse its own."""
+
+    def __init__(self, x: Tree, out: Tree) -> None:
+        self._out = out
+        self.x, (tensors, specs, self._forest, _) = _copy(x)
+        self.out, described = (self.x, (tensors,)) if out is x else _copy(out)
+        if not NUMBER_DTYPES.keys().isdisjoint(map(type, described[0])):
+            self.out = out  # numbers are replaced in the caller's own containers
+            self.x = out if out is x else self.x
+        backends = registry.catalog.backends
+        watches = (backends[spec.device.backend].watch(each) for each, spec in zip(tensors, specs))
+        self._watches = [(leaf, written) for leaf, written in enumerate(watches) if written]
+
+    def check(self) -> None:
+        """Refuse an `x` that the program has written since, where its framework can tell."""
+        for leaf, written in self._watches:
+            if written():
+                where = f" at {self._forest.path_text(leaf)}" if self._forest else ""
+                raise ArgumentError(
+                    f"x{where} was written while this non-blocking call was in flight, so its "
+                    "values cannot be trusted. Wait for the result before writing, or pass a clone."
+                )
+
+    def parsed(self, parse: Callable[[], CallOptions]) -> Callable[[], CallOptions]:
+        """Parse now. An error waits for the call's turn, so that all ranks hear of it."""
+        try:
+            outcome: CallOptions | CollectiveError = parse()
+        except CollectiveError as error:
+            outcome = error
+
+        def later() -> CallOptions:
+            if isinstance(outcome, CollectiveError):
+                raise outcome
+            self.check()
+            return outcome
+
+        return later
+
+    def finish(self, result: Tree) -> Tree:
+        """What the caller gets, once the call has run on `x` and `out`."""
+        self.check()
+        return self._out if result is self.out else result
+
+
+def _copy(value: Tree) -> tuple[Tree, Described]:
     try:
-        parsed = terms()
-    except Exception as error:
-        mistake = error
-
-        def fail() -> CallOptions:
-            raise mistake
-
-        return fail
-    return lambda: parsed
-
-
-def with_containers_now(work: Callable[[Any, Any], Any], x: Any, out: Any) -> Callable[[], Any]:
-    """`work(x, out)` for later, on the leaves that the two hold now."""
-    held_out, has_numbers = _copy(out)
-    if has_numbers:  # these are replaced in the caller's own containers
-        held_out = out
-    held_x = held_out if x is out else _copy(x)[0]
-
-    def later() -> Any:
-        result = work(held_x, held_out)
-        return out if result is held_out else result
-
-    return later
-
-
-def _copy(value: Any) -> tuple[Any, bool]:
-    """New containers around the same leaves, and whether any of these is a Python number."""
-    if value is None or type(value) in registry.catalog.describers:
-        return value, False
-    try:
-        if registry.wake().owner(value):
-            return value, False
-        from collectives.runtime.trees import flatten, unflatten  # optree is slow to import
-
-        leaves, structure = flatten(value, "x")
-        numbers = any(type(leaf) in NUMBER_DTYPES for leaf in leaves)
-        return unflatten(structure, leaves, like=value), numbers
-    except Exception:  # the call itself will meet this, and tell the other ranks
-        return value, False
+        tensors, _, forest, _ = described = describe_one(value, "x")
+    except CollectiveError:  # the call itself will meet this, and tell the other ranks
+        return value, NOTHING
+    return forest.build(0, tensors) if forest else value, described

@@ -6,14 +6,14 @@ import traceback
 
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int
-from collectives.groups.connection import DEFAULT_TIMEOUT, parse_timeout
-from collectives.groups.group import Group
+from collectives.groups.communicator import DEFAULT_TIMEOUT, parse_timeout
+from collectives.groups.group import Group, communicator_of
 from collectives.launcher import environment
 from collectives.launcher.addresses import parse_address
 from collectives.launcher.outcomes import launched, uncaught_error
 from collectives.launcher.select_transport import AUTO, select_transport
 from collectives.plugins.transport import Meeting, Transport
-from collectives.runtime.entry import entry_point
+from collectives.runtime.runner import entry_point
 from collectives.transports import shm
 from collectives.transports.lookup import find_transport, known_transports
 from collectives.transports.threads import Hub, ThreadLink
@@ -41,7 +41,7 @@ def init(transport: str = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> Gr
         return world
     if _initial and _initial.transport == "threads" and environment.in_framework_job():
         _initial = None  # it is from before the job was set up
-    if _initial is None or _initial._connection.ended:
+    if _initial is None or communicator_of(_initial).ended:
         _initial = _from_environment(name, timeout)
     return _initial
 
@@ -131,15 +131,11 @@ def _candidates(name: str) -> list[Transport]:
 
 def _kept(world: Group) -> Group:
     """See that the world is closed at exit, so that its peers hear why this rank left."""
-    _open_worlds[:] = [entry for entry in _open_worlds if not _is_over(entry[1])]
+    _open_worlds[:] = [entry for entry in _open_worlds if not communicator_of(entry[1]).all_ended]
     _open_worlds.append((os.getpid(), world))
     atexit.unregister(_close_worlds)  # to run before the handlers of what has been imported since
     atexit.register(_close_worlds)
     return world
-
-
-def _is_over(world: Group) -> bool:
-    return all(group._connection.ended for group in [world, *world._subgroups])
 
 
 @atexit.register
@@ -147,9 +143,8 @@ def _close_worlds() -> None:
     uncaught = uncaught_error()
     for process, world in reversed(_open_worlds):
         if process == os.getpid():
-            unheard = world._leave(uncaught)
+            unheard = communicator_of(world).leave(uncaught)
             if unheard and uncaught is None:  # of a non-blocking call that nobody waited for
                 traceback.print_exception(unheard[0])
     for transport in known_transports() if uncaught else []:
-        if abort := getattr(transport, "abort", None):
-            abort()
+        transport.abort()

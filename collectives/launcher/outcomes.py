@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
-from collectives.groups.group import Group
+from collectives.groups.group import Group, communicator_of
 
 # An error that only echoes another rank's is less of a cause than that one.
 RAISED, DIED, RELAYED, ABANDONED = range(4)
@@ -57,7 +57,7 @@ def perform(job: Callable[[Group], Any], world: Group, last: bool) -> Outcome:
         if os.getpid() != process:  # a child that the job forked must not answer for the rank
             raise
         outcome = failed(world.rank, error)
-        world._leave(error)
+        communicator_of(world).leave(error)
         return outcome
 
 

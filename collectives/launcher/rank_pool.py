@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.request import parse_int
-from collectives.groups.connection import DEFAULT_TIMEOUT, parse_timeout
+from collectives.groups.communicator import DEFAULT_TIMEOUT, parse_timeout
 from collectives.groups.group import Group
 from collectives.launcher.outcomes import Outcome, first_cause
 from collectives.launcher.rank_processes import RankProcesses

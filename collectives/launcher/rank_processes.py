@@ -141,6 +141,4 @@ class RankProcesses:
 def _environment(size: int, transport: Transport) -> dict[str, str]:
     """The ranks share the cores and stay on loopback, unless the caller's variables differ."""
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // size))}
-    if transport.name == "nccl":  # which opens sockets of its own
-        defaults["NCCL_SOCKET_IFNAME"] = "lo"
-    return {**defaults, **os.environ}
+    return {**defaults, **transport.launch_environment, **os.environ}

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from collectives.core.errors import PeerError
-from collectives.groups.group import Group
+from collectives.groups.group import Group, communicator_of
 from collectives.launcher.outcomes import Outcome, perform
 from collectives.transports.threads import Hub, ThreadLink
 
@@ -53,7 +53,7 @@ class RankThreads:
         for jobs in self._jobs:
             jobs.put(None)
         for rank in self._busy:
-            self._worlds[rank]._leave(PeerError("the ranks were stopped."))
+            communicator_of(self._worlds[rank]).leave(PeerError("the ranks were stopped."))
         self._join(patience or _UNWIND_SECONDS)
         # A thread cannot be killed. This reaches one that is running Python code.
         for thread in filter(threading.Thread.is_alive, self._threads):

@@ -6,7 +6,7 @@ import secrets
 import socket
 
 from collectives.core.errors import CollectiveError, MismatchError, UnsupportedError
-from collectives.groups.group import Group
+from collectives.groups.group import Group, communicator_of
 from collectives.plugins.transport import Link, Meeting, Transport
 from collectives.transports import shm
 from collectives.transports.lookup import known_transports
@@ -19,7 +19,7 @@ def select_transport(link: Link, met_on: Transport, wanted: str, timeout: float 
     """The world on `wanted`. `AUTO` is `shm` if all can share memory, unless all have better."""
     with contextlib.ExitStack() as on_failure:
         met = on_failure.enter_context(Group(link, met_on.name, timeout))
-        wishes = [note.values for note in met._poll("init", wanted.encode)]
+        wishes = communicator_of(met).all_gather_ints("init", wanted.encode)
         _require_one_wish(["".join(map(chr, wish)) for wish in wishes])
         # Transports that meet each other differ only in what they add, so the least one counts.
         least = min(_votes(met, met_on.priority))
@@ -48,7 +48,7 @@ def _require_one_wish(wishes: list[str]) -> None:
 
 
 def _votes(met: Group, value: int) -> list[int]:
-    return [note.values[0] for note in met._poll("init", lambda: [value])]
+    return [vote for (vote,) in communicator_of(met).all_gather_ints("init", lambda: [value])]
 
 
 def _share_memory(met: Group) -> Link | None:

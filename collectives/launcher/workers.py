@@ -10,7 +10,7 @@ from weakref import finalize
 
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int, parse_list
-from collectives.groups.connection import DEFAULT_TIMEOUT
+from collectives.groups.communicator import DEFAULT_TIMEOUT
 from collectives.groups.group import Group
 from collectives.launcher.rank_pool import RankPool
 

@@ -11,7 +11,7 @@ from collectives.core.errors import ArgumentError, CollectiveError, MismatchErro
 from collectives.core.request import Sizes, parse_sizes
 from collectives.core.rules import split_sizes
 from collectives.core.specs import Tensor
-from collectives.groups import Group
+from collectives.groups.group import Group, communicator_of
 from collectives.sharding.layout import Layout
 
 RowCheck: TypeAlias = Callable[[Tensor, Sizes], None]
@@ -51,7 +51,7 @@ def gathered_bounds(x: Tensor, layout: Layout, group: Group) -> Sizes:
     try:
         count = _row_count(x, "the input")
     except CollectiveError as error:
-        group._refuse(error)
+        communicator_of(group).fail_call(error)
     held = group.all_gather(np.array([count], np.int64)).tolist()
     holders: dict[tuple[int, int], int] = {}
     for position, box in enumerate(layout.boxes):

@@ -1,13 +1,14 @@
 """All-reduce, residual and RMSNorm as one operation, on lists and on groups."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from collectives.core.dtypes import DType, accumulator
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, UnsupportedError
-from collectives.groups import Group
+from collectives.groups.group import Group, communicator_of
 from collectives.layers.norm_checks import (
     Member,
     Specs,
@@ -19,8 +20,10 @@ from collectives.layers.norm_checks import (
 from collectives.layers.norm_ways import ON_HOST, Results, finish, on_host, suits_host, to_host
 from collectives.layers.stages import Junction
 from collectives.lists.dispatcher import dispatch
-from collectives.runtime.entry import entry_point
-from collectives.runtime.tracing import CallRecord, Trace, active_traces, record
+from collectives.runtime.plan import Explanation, Step, explain_nested
+from collectives.runtime.runner import entry_point
+from collectives.runtime.tracing import active_traces, nested_calls, record
+from collectives.transports.lookup import stays_on_devices
 
 # Up to this many ranks, gathering 16-bit terms moves no more bytes than summing them in float32.
 _MOST_GATHERED = 4
@@ -98,7 +101,7 @@ def _on_group(group: Group, x: Any, residual: Any, scale: Any, eps: Any, grad: s
     try:
         eps, specs = parse_eps(eps), describe(member)
     except CollectiveError as error:
-        group._refuse(error)
+        communicator_of(group).fail_call(error)
     try:
         total, stacked = _sum_on_group(group, x, specs.tensor.dtype, grad)
     except MismatchError as error:
@@ -114,7 +117,7 @@ def _on_group(group: Group, x: Any, residual: Any, scale: Any, eps: Any, grad: s
 def _sum_on_group(group: Group, x: Any, dtype: DType, grad: str) -> tuple[Any, bool]:
     """The sum, or its stacked terms. The choice rests on what all ranks share: not on devices."""
     wide = accumulator(dtype)
-    if dtype == wide or group.transport == "nccl":
+    if dtype == wide or stays_on_devices(group.transport):
         return group.all_reduce(x, grad=grad), False
     if group.size <= _MOST_GATHERED:
         return group.all_gather(x, stack=True, grad=grad), True
@@ -130,12 +133,9 @@ def _observed(run: Callable[[], _Outcome]) -> list[Results]:
     """A trace gets one record, whichever collective served."""
     if not active_traces.get():
         return run()[0]
-    inner, start = Trace(), perf_counter()
-    token = active_traces.set((inner,))
-    try:
+    start = perf_counter()
+    with nested_calls() as inner:
         results, specs, ways = run()
-    finally:
-        active_traces.reset(token)
     passed = sum(spec.nbytes for each in specs for spec in each if spec)
     staged = sum(
         sum(spec.nbytes for spec in (*each, each.normed, each.new_residual) if spec)
@@ -143,8 +143,10 @@ def _observed(run: Callable[[], _Outcome]) -> list[Results]:
         if way == ON_HOST and not each.tensor.device.on_host
     )
     route = "native" if _one_backend(specs) else "emulated"
-    call = inner[0] if inner else CallRecord("", route, "host", "", 0, 0, 0)
-    reason = ", then ".join(filter(None, [call.operation, " or ".join(dict.fromkeys(ways))]))
-    figures = passed, call.host_bytes + staged, perf_counter() - start, call.received
-    record(CallRecord("all_reduce_rms_norm", call.route, call.engine, reason, *figures))
+    name, way = "all_reduce_rms_norm", " or ".join(dict.fromkeys(ways))
+    how = Explanation(name, route, None, "host", way, ())
+    if inner:
+        how = replace(explain_nested(name, inner), reason=f"{inner[0].operation}, then {way}")
+    how = replace(how, steps=(*how.steps, Step("norm", "host", way, staged)))
+    record(how, passed, sum(call.received for call in inner), perf_counter() - start)
     return results

@@ -1,26 +1,22 @@
-"""`Dispatcher`: checks the arguments of each operation, and hands it to the pipeline."""
+"""`Dispatcher`: checks the arguments of each operation, and hands it to the planner."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from collectives.core.dtypes import as_dtype
-from collectives.core.errors import ArgumentError, UnsupportedError
+from collectives.core.errors import ArgumentError
 from collectives.core.operations import OPERATIONS
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import (
-    Request,
-    Sizes,
-    parse_int,
     parse_list,
-    parse_reduction,
-    parse_route,
+    parse_size_row,
     parse_size_table,
-    parse_sizes,
 )
+from collectives.core.specs import Tree
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.devices import parse_devices
-from collectives.runtime.entry import entry_point
+from collectives.runtime.invocation import CallOptions, parse_options
+from collectives.runtime.runner import entry_point
 
 if TYPE_CHECKING:
     from collectives.runtime.plan import Explanation
@@ -38,12 +34,11 @@ class Dispatcher(CollectiveOps):
             raise ArgumentError(f"engines must name at least one engine, but is {engines!r}.")
 
     @cached_property
-    def _run(self) -> Callable[..., list[Any]]:
+    def _call(self) -> Callable[[CallOptions, Iterable[Tree], Tree], list[Tree]]:
         # Imported by the first call, which keeps importing the library quick.
-        from collectives.lists.planner import plan_call
-        from collectives.runtime.pipeline import Pipeline
+        from collectives.lists.planner import ListPlanner
 
-        return Pipeline(partial(plan_call, self._engines)).run
+        return ListPlanner(self._engines).call
 
     def __repr__(self) -> str:
         return f"Dispatcher(engines={self._engines and list(self._engines)})"
@@ -61,7 +56,7 @@ class Dispatcher(CollectiveOps):
         if not isinstance(operation, str) or operation not in OPERATIONS:
             raise ArgumentError(f"explain: {operation!r} is none of {', '.join(OPERATIONS)}.")
         dry = Dispatcher.__new__(Dispatcher)
-        dry._run = partial(self._run, dry=True)
+        dry._call = lambda options, *rest: self._call(options._replace(explain=True), *rest)
         explanation: Explanation = getattr(dry, operation)(*args, **kwargs)
         return explanation
 
@@ -77,8 +72,8 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = parse_reduction("all_reduce", op, weights, deterministic, dtype, route)
-        return self._run(request, _members(tensors), out, weights)
+        options = parse_options("all_reduce", dtype, route, op, weights, deterministic)
+        return self._call(options, tensors, out)
 
     @entry_point
     def reduce(
@@ -93,9 +88,8 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> Any:
-        request = parse_reduction("reduce", op, weights, deterministic, dtype, route)
-        request = request._replace(root=parse_int(root, "root"))
-        return self._run(request, _members(tensors), out, weights)
+        options = parse_options("reduce", dtype, route, op, weights, deterministic, root=root)
+        return self._call(options, tensors, out)
 
     @entry_point
     def reduce_scatter(
@@ -111,9 +105,17 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = parse_reduction("reduce_scatter", op, weights, deterministic, dtype, route)
-        request = request._replace(split_dim=parse_int(dim, "dim"), sizes=_one_row(sizes))
-        return self._run(request, _members(tensors), out, weights)
+        options = parse_options(
+            "reduce_scatter",
+            dtype,
+            route,
+            op,
+            weights,
+            deterministic,
+            split_dim=dim,
+            sizes=parse_size_row(sizes),
+        )
+        return self._call(options, tensors, out)
 
     @entry_point
     def all_gather(
@@ -126,10 +128,8 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = _request(
-            "all_gather", dtype, route, concat_dim=parse_int(dim, "dim"), stack=bool(stack)
-        )
-        return self._run(request, _members(tensors), out, None)
+        options = parse_options("all_gather", dtype, route, concat_dim=dim, stack=bool(stack))
+        return self._call(options, tensors, out)
 
     @entry_point
     def gather(
@@ -143,9 +143,10 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> Any:
-        dim, root = parse_int(dim, "dim"), parse_int(root, "root")
-        request = _request("gather", dtype, route, concat_dim=dim, root=root, stack=bool(stack))
-        return self._run(request, _members(tensors), out, None)
+        options = parse_options(
+            "gather", dtype, route, concat_dim=dim, root=root, stack=bool(stack)
+        )
+        return self._call(options, tensors, out)
 
     @entry_point
     def all_to_all(
@@ -159,15 +160,11 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = _request(
-            "all_to_all",
-            dtype,
-            route,
-            split_dim=parse_int(split_dim, "split_dim"),
-            concat_dim=parse_int(concat_dim, "concat_dim"),
-            sizes=None if sizes is None else parse_size_table(sizes),
+        table = None if sizes is None else parse_size_table(sizes)
+        options = parse_options(
+            "all_to_all", dtype, route, split_dim=split_dim, concat_dim=concat_dim, sizes=table
         )
-        return self._run(request, _members(tensors), out, None)
+        return self._call(options, tensors, out)
 
     @entry_point
     def broadcast(
@@ -179,8 +176,8 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = _request("broadcast", dtype, route, devices=parse_devices(devices))
-        return self._run(request, [tensor], out, None)
+        options = parse_options("broadcast", dtype, route, devices=parse_devices(devices))
+        return self._call(options, [tensor], out)
 
     @entry_point
     def scatter(
@@ -194,15 +191,9 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = _request(
-            "scatter",
-            dtype,
-            route,
-            devices=parse_devices(devices),
-            split_dim=parse_int(dim, "dim"),
-            sizes=_one_row(sizes),
-        )
-        return self._run(request, [tensor], out, None)
+        devices, row = parse_devices(devices), parse_size_row(sizes)
+        options = parse_options("scatter", dtype, route, devices=devices, split_dim=dim, sizes=row)
+        return self._call(options, [tensor], out)
 
     @entry_point
     def shift(
@@ -215,37 +206,8 @@ class Dispatcher(CollectiveOps):
         dtype: Any = None,
         route: str = "auto",
     ) -> list[Any]:
-        request = _request(
-            "shift", dtype, route, offset=parse_int(offset, "offset"), wrap=bool(wrap)
-        )
-        return self._run(request, _members(tensors), out, None)
-
-
-def _request(operation: str, dtype: Any, route: str, **arguments: Any) -> Request:
-    return Request(operation, _dtype(dtype), parse_route(route), **arguments)
-
-
-def _dtype(dtype: Any) -> Any:
-    return None if dtype is None else as_dtype(dtype)
-
-
-def _one_row(sizes: Any) -> tuple[Sizes] | None:
-    return None if sizes is None else (parse_sizes(sizes),)
-
-
-def _members(tensors: Any) -> Sequence[Any]:
-    if type(tensors) is not list:
-        lone = hasattr(tensors, "shape") or isinstance(tensors, str | bytes | Mapping | Set)
-        if lone or not isinstance(tensors, Iterable):
-            raise UnsupportedError(
-                f"the members must come in a list, but this is one {type(tensors).__name__}. "
-                "Pass [a, b, ...], with a tensor or a tree for each member."
-            )
-        tensors = list(tensors)
-    if not tensors:
-        raise ArgumentError("the list of members is empty. Pass at least one.")
-    members: Sequence[Any] = tensors
-    return members
+        options = parse_options("shift", dtype, route, offset=offset, wrap=bool(wrap))
+        return self._call(options, tensors, out)
 
 
 dispatch = Dispatcher()

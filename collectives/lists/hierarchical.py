@@ -16,11 +16,12 @@ from collectives.core.specs import Tensor, TensorSpec
 from collectives.core.weights import Weights
 from collectives.engines.host.engine import delivery, host_bytes, program_for
 from collectives.engines.host.pool import array_maker
-from collectives.engines.host.staging import Reader, cast
+from collectives.engines.host.staging import Out, Reader, cast
 from collectives.lists.choosing import Choice, Chooser, needs_cast
-from collectives.lists.steps import StepWriter, summary
+from collectives.lists.steps import StepWriter, Wire, all_reads, all_writes, summary
 from collectives.plugins.local import Local
-from collectives.runtime.plan import Step, Wire, all_reads, all_writes
+from collectives.runtime.invocation import Invocation
+from collectives.runtime.plan import Step
 
 Island = tuple[int, ...]
 
@@ -164,7 +165,8 @@ class Hierarchical:
     def _prepare(self, local: Local, leaf: Leaf, group: Island, reads: Sequence[int]) -> range:
         wide, times = _wide(leaf), local.compile(operator.mul)
 
-        def prepare(tensors: Sequence[Tensor], weights: Weights | None = None) -> list[Tensor]:
+        def prepare(tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
+            weights = invocation.weights if leaf.op is ReduceOp.MEAN else None
             terms = [local.cast(local.cast(tensor, leaf.dtype), wide) for tensor in tensors]
             if weights is None:
                 return terms
@@ -175,9 +177,9 @@ class Hierarchical:
                 for member, term in zip(group, terms)
             ]
 
-        writes, weighted = self._plan.slots(len(group)), leaf.op is ReduceOp.MEAN
+        writes = self._plan.slots(len(group))
         step = Step("cast", "device", f"to {wide}" + ", and weigh" * self._call.weighted)
-        self._plan.add(step, prepare, reads, writes, takes_weights=weighted)
+        self._plan.add(step, prepare, reads, writes)
         return writes
 
     def _collect(
@@ -206,7 +208,8 @@ class Hierarchical:
         wide = [leaf.dtype for leaf in leaves for _ in groups]
         narrow = [wire.leaf.dtype for wire in wires]
 
-        def collect(tensors: Sequence[Tensor], weights: Weights | None = None) -> list[Array]:
+        def collect(tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Array]:
+            weights = invocation.weights
             if merged:
                 weights = (weights or Weights([1] * call.members)).merged(groups)
             wholes = [make() for make in makers]
@@ -217,7 +220,7 @@ class Hierarchical:
         writes = self._plan.slots(len(wires))
         detail = summary([Wire(leaf, (), ()) for leaf in leaves]).replace(str(PYTHON), "the host")
         step = Step(action, "host", detail, host_bytes(spec for spec, _ in sources))
-        self._plan.add(step, collect, reads, writes, takes_weights=True)
+        self._plan.add(step, collect, reads, writes)
         specs = tuple(leaf.targets[0]._replace(dtype=dtype) for leaf, dtype in zip(leaves, narrow))
         return list(zip(specs, writes))
 
@@ -234,4 +237,6 @@ class Hierarchical:
         crossing = host_bytes(spec for leaf in call.leaves for spec in leaf.targets)
         step = Step(action, "host", summary(parts).replace(str(PYTHON), "the host", 1), crossing)
         runner = delivery(self._backends, call)
-        self._plan.add(step, runner, all_reads(parts), all_writes(parts), takes_out=True)
+        self._plan.add(
+            step, lambda arrays, out, _: runner(arrays, out), all_reads(parts), all_writes(parts)
+        )

@@ -1,32 +1,185 @@
-"""The router: from a call to its plan."""
+"""The planner of calls on lists: it finds or makes the plan of a call, and runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from functools import partial
+from operator import attrgetter
 
-from collectives.core.call import Call, Leaf
+from collectives.core.call import Call, Leaf, row_of
+from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.numbers import PYTHON
+from collectives.core.request import Request
+from collectives.core.rules import build_call, must_agree
+from collectives.core.specs import Tensor, Tree
+from collectives.core.weights import parse_weights
 from collectives.lists.choosing import Chooser, backends_of
+from collectives.lists.flags import agreed_flags
+from collectives.lists.gradients import ListGradients
 from collectives.lists.hierarchical import Hierarchical, Levels, find_levels
-from collectives.lists.steps import StepWriter, grouped
-from collectives.plugins.catalog import Catalog
-from collectives.runtime.plan import Explanation, Plan
+from collectives.lists.steps import StepWriter, Wire, grouped
+from collectives.plugins.registry import registry
+from collectives.runtime.cache import BoundedCache
+from collectives.runtime.invocation import CallOptions, Invocation, describe
+from collectives.runtime.outputs import OutputLayout, inherited, result_checks
+from collectives.runtime.plan import Check, Explanation, Instructions, Plan
+from collectives.runtime.runner import run
+
+_member = "member {}".format
+_NO_OUT = (
+    "a member needs a gradient, and out= does not support automatic differentiation. Use the "
+    "returned values, or call under no_grad."
+)
 
 
-def plan_call(
-    engines: Sequence[str] | None, catalog: Catalog, call: Call, route: str
-) -> tuple[Plan, Explanation]:
-    chooser, plan = Chooser(catalog, engines), Plan(call)
+class ListPlanner:
+    """Plans calls for the named `engines`, or for all, and caches the plans by signature."""
+
+    def __init__(self, engines: Sequence[str] | None) -> None:
+        self._engines = engines
+        self._plans: BoundedCache[Plan] = BoundedCache()
+
+    def call(self, options: CallOptions, members: Iterable[Tree], out: Tree) -> Tree:
+        """The call's results, or its explanation. Every check comes before the first write."""
+        if type(members) is not list or not members:
+            members = _listed(members)
+        invocation = Invocation(options, describe(members, _member), out)
+        plain = invocation.forest is None
+        key = options.request, len(members), plain, invocation.specs, invocation.weak
+        plan = self._plans.get((registry.catalog, key)) or self._add(key, invocation, len(members))
+        plan.bind(invocation)
+        return plan.explanation if options.explain else run(plan, invocation)
+
+    def _add(self, key: Hashable, invocation: Invocation, senders: int) -> Plan:
+        request, specs, forest = invocation.options.request, invocation.specs, invocation.forest
+        leaves = [specs[start : start + senders] for start in range(0, len(specs), senders)]
+        members = len(request.devices) or senders
+        call = build_call(request, members, leaves, forest.path_text if forest else None)
+        catalog = registry.wake()
+        plan = self._plan(call, invocation)
+        self._plans.put((catalog, key), plan, _weight(call))
+        return plan
+
+    def _run_adjoint(self, route: str, call: Call, tensors: list[Tensor]) -> list[Tensor]:
+        """The leaves of an adjoint call may differ in their dims, so it comes as a `Call`."""
+        options = CallOptions(Request(call.operation, route=route))
+        invocation = Invocation(options, describe(tensors, _member, trees=False))
+        if (plan := self._plans.get(key := (registry.catalog, call, route))) is None:
+            plan = self._plan(call, invocation, flat=True)
+            self._plans.put(key, plan, _weight(call))
+        plan.bind(invocation)
+        results: list[Tensor] = run(plan, invocation)
+        return results
+
+    def _plan(self, call: Call, invocation: Invocation, flat: bool = False) -> Plan:
+        """With `flat`, the results are returned leaf by leaf, in no containers."""
+        request, catalog = invocation.options.request, registry.catalog
+        backends, receivers = catalog.backends, call.receivers
+        outputs = _layout(call, invocation, flat)
+
+        def name_of(index: int, invocation: Invocation) -> str:
+            (leaf, position), forest = divmod(index, len(receivers)), invocation.forest
+            return _member(receivers[position]) + (
+                f" at {forest.path_text(leaf)}" if forest else ""
+            )
+
+        checks: list[Check] = [*result_checks(backends, outputs.targets, name_of)]
+        for check in checks:  # planning may count on them
+            check(invocation)
+        if request.weighted:
+            checks.append(partial(_parse_weights, call.members))
+        instructions = Instructions(backends, len(outputs.sources), outputs.targets)
+        explanation = _route(Chooser(catalog, self._engines), call, request.route, instructions)
+        backward = None
+        if any(spec.needs_gradient for spec in outputs.sources):
+            # The backward pass may need what the forward pass did not, so it may always fall back.
+            route = "emulated" if request.route == "emulated" else "backward"
+            backward = ListGradients(backends, call, partial(self._run_adjoint, route)).backward
+            outputs.gradient_error = _NO_OUT
+        flags = [i for i, leaf in enumerate(call.leaves) if must_agree(request, leaf)]
+        read = partial(agreed_flags, backends, call, flags) if flags else None
+        nbytes = sum(spec.nbytes for spec in outputs.sources)
+        return Plan(instructions.joined(), outputs, explanation, backward, checks, read, nbytes)
+
+
+def _listed(members: object) -> list[Tree]:
+    lone = hasattr(members, "shape") or isinstance(members, str | bytes | Mapping | Set)
+    if lone or not isinstance(members, Iterable):
+        raise UnsupportedError(
+            f"the members must come in a list, but this is one {type(members).__name__}. "
+            "Pass [a, b, ...], with a tensor or a tree for each member."
+        )
+    if not (listed := list(members)):
+        raise ArgumentError("the list of members is empty. Pass at least one.")
+    return listed
+
+
+def _parse_weights(members: int, invocation: Invocation) -> None:
+    options = invocation.options
+    invocation.weights = parse_weights(options.weights, options.request.op, members)
+
+
+def _weight(call: Call) -> int:
+    """Roughly how many objects the call's plan holds."""
+    pieces = call.members**2 if row_of(call).splits else call.members
+    return len(call.leaves) * call.members + len(set(call.leaves)) * pieces
+
+
+def _layout(call: Call, invocation: Invocation, flat: bool) -> OutputLayout:
+    row, receivers, backends = row_of(call), call.receivers, registry.catalog.backends
+    sources, targets = (
+        invocation.specs,
+        tuple(spec for leaf in call.leaves for spec in leaf.targets),
+    )
+    if flat:
+        return OutputLayout(backends, sources, targets, (), len(targets), range(len(targets)))
+    reads, writes = 1 if row.senders == "one" else call.members, len(receivers)
+    leaves = [
+        (range(k * reads, (k + 1) * reads), range(k * writes, (k + 1) * writes))
+        for k in range(len(call.leaves))
+    ]
+    weak = set(invocation.weak if invocation.options.request.dtype is None else ())
+
+    def is_weak(leaf: int) -> bool:
+        tensors = [i for i in leaves[leaf][0] if sources[i].device is not PYTHON] if weak else []
+        return bool(tensors) and weak.issuperset(tensors)
+
+    # A result on a device that the caller named is placed there, whatever its source is.
+    placed = [(range(0), its) for _, its in leaves] if row.senders == "one" else leaves
+    in_place = row.combine == "fold" and not row.splits
+    return OutputLayout(
+        backends,
+        sources,
+        targets,
+        leaves,
+        None if row.rooted else call.members,
+        receivers,
+        attrgetter("forest") if invocation.forest else None,
+        overwrites=range(receivers[0], len(sources), reads if row.rooted else 1)
+        if in_place
+        else (),
+        inherited=inherited(backends, sources, targets, placed, is_weak),
+        has_all_sources=True,
+    )
+
+
+def _route(chooser: Chooser, call: Call, route: str, instructions: Instructions) -> Explanation:
+    """Choose an engine for each leaf, add the instructions, and say what was chosen and why."""
+    reads, writes = iter(instructions.sources), iter(instructions.results)
+    wires = [
+        Wire(leaf, [next(reads) for _ in leaf.sources], [next(writes) for _ in leaf.targets])
+        for leaf in call.leaves
+    ]
     choices = {leaf: chooser.choose(call, leaf, route) for leaf in dict.fromkeys(call.leaves)}
 
     def levels_of(leaf: Leaf) -> Levels | None:
         may_split = route != "emulated" and len(backends_of(leaf)) > 1
         return find_levels(chooser, call, leaf) if may_split else None
 
-    writer = StepWriter(chooser, plan)
-    groups = grouped(plan.wires if call.receivers else (), levels_of)
+    writer = StepWriter(chooser, instructions)
+    groups = grouped(wires if call.receivers else (), levels_of)
     writer.write(call, groups.pop(None, []), choices)
-    for levels, wires in groups.items():
+    for levels, its_wires in groups.items():
         assert levels is not None
-        Hierarchical(writer, call, levels).write(wires)
+        Hierarchical(writer, call, levels).write(its_wires)
 
     # Python numbers beside tensors say nothing about how the tensors travel.
     telling = [leaf for leaf in choices if leaf.devices != (PYTHON,)] or list(choices)
@@ -39,7 +192,7 @@ def plan_call(
         backend=backends.pop() if len(backends) == 1 else None,
         engine="+".join(dict.fromkeys(choices[leaf].engine.name for leaf in telling)) or "host",
         reason="; ".join(reasons) or "the members hold no tensors",
-        steps=plan.steps,
+        steps=instructions.steps,
     )
     if emulated and route != "emulated":
         import logging  # slow to import
@@ -47,4 +200,4 @@ def plan_call(
         logging.getLogger("collectives").info(
             "%s falls back to host emulation: %s", call.operation, explanation.reason
         )
-    return plan, explanation
+    return explanation

@@ -1,21 +1,43 @@
 """Turns leaves whose engines are chosen into the steps of a plan."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from collectives.core.call import Call, Leaf
-from collectives.core.numbers import PYTHON, dtype_of_numbers, fold_numbers
+from collectives.core.errors import PluginError
+from collectives.core.numbers import PYTHON, number_result, stays_in_python
 from collectives.core.specs import Tensor
-from collectives.core.weights import Weights
 from collectives.engines.device import DeviceEngine, bytes_to_and_from_host
 from collectives.engines.host.engine import host_bytes
+from collectives.engines.host.staging import Out
 from collectives.lists.choosing import Choice, Chooser, after_cast, narrowed, needs_cast
 from collectives.plugins.engine import Declined, Engine, Runner
 from collectives.plugins.local import Local
-from collectives.runtime.buckets import Bucket, fill_buckets, fits_in_bucket
-from collectives.runtime.plan import Plan, Step, Wire, all_reads, all_writes
+from collectives.runtime.buckets import Bucket, batches
+from collectives.runtime.invocation import Invocation
+from collectives.runtime.plan import Instructions, Run, Step
 
 Key = TypeVar("Key", bound=Hashable)
+
+SMALL_LEAF = 256 << 10  # a larger one is not worth copying into a bucket
+BUCKET_BYTES = 8 << 20
+BUCKET_LEAVES = 256  # what a compiler takes in a reasonable time
+
+
+class Wire(NamedTuple):
+    """A leaf, with the slots that hold its sources and those that are to hold its targets."""
+
+    leaf: Leaf
+    reads: Sequence[int]
+    writes: Sequence[int]
+
+
+def all_reads(wires: Sequence[Wire]) -> list[int]:
+    return [slot for wire in wires for slot in wire.reads]
+
+
+def all_writes(wires: Sequence[Wire]) -> list[int]:
+    return [slot for wire in wires for slot in wire.writes]
 
 
 def grouped(wires: Iterable[Wire], key: Callable[[Leaf], Key]) -> dict[Key, list[Wire]]:
@@ -42,14 +64,16 @@ def summary(wires: Sequence[Wire]) -> str:
 
 
 class StepWriter:
-    def __init__(self, chooser: Chooser, plan: Plan) -> None:
+    """Adds the instructions that run leaves on their engines, with any casts and buckets."""
+
+    def __init__(self, chooser: Chooser, plan: Instructions) -> None:
         self.chooser, self.plan = chooser, plan
 
     def write(self, call: Call, wires: Sequence[Wire], choices: Mapping[Leaf, Choice]) -> None:
         def way(leaf: Leaf) -> tuple[Engine | None, str | None]:
             engine = choices[leaf].engine
             if engine is self.chooser.host:
-                return None if _stays_in_python(leaf) else engine, None
+                return None if leaf.devices == (PYTHON,) and stays_in_python(leaf) else engine, None
             return engine, leaf.sources[0].device.backend
 
         groups = grouped(wires, way)
@@ -82,7 +106,7 @@ class StepWriter:
             if not isinstance(runner, Declined):
                 return self._engine(engine, runner, call, wires)
         for key, group in grouped(wires, _bucket_key).items():
-            for bucket in fill_buckets(group) if key and local else [group]:
+            for bucket in _buckets(group) if key and local else [group]:
                 if not (key and local and self._bucket(engine, local, call, bucket)):
                     alone += bucket
         for wire in alone:
@@ -95,20 +119,17 @@ class StepWriter:
             crossing = sum(host_bytes(wire.leaf.sources + wire.leaf.targets) for wire in wires)
         elif isinstance(engine, DeviceEngine):
             crossing = sum(bytes_to_and_from_host(call, wire.leaf) for wire in wires)
+        writes, weighted = all_writes(wires), narrowed(call, [w.leaf for w in wires]).weighted
+        step = Step(call.operation, engine.name, summary(wires), crossing)
         self.plan.add(
-            Step(call.operation, engine.name, summary(wires), crossing),
-            runner,
-            all_reads(wires),
-            all_writes(wires),
-            takes_out="out" in engine.options,
-            takes_weights=narrowed(call, [wire.leaf for wire in wires]).weighted,
+            step, _on_engine(engine, runner, weighted, len(writes)), all_reads(wires), writes
         )
 
     def _cast(self, local: Local, wire: Wire) -> Wire:
         dtype, slots = wire.leaf.dtype, self.plan.slots(len(wire.reads))
         step = Step("cast", "device", f"to {dtype}")
         self.plan.add(
-            step, lambda tensors: [local.cast(x, dtype) for x in tensors], wire.reads, slots
+            step, lambda tensors, *_: [local.cast(x, dtype) for x in tensors], wire.reads, slots
         )
         return Wire(after_cast(wire.leaf), slots, wire.writes)
 
@@ -122,10 +143,18 @@ class StepWriter:
             return False
         packed = Wire(leaf, self.plan.slots(len(leaf.sources)), self.plan.slots(len(leaf.targets)))
         detail = summary(wires)
-        self.plan.add(Step("pack", "device", detail), bucket.pack, all_reads(wires), packed.reads)
+        self.plan.add(
+            Step("pack", "device", detail),
+            lambda tensors, *_: bucket.pack(tensors),
+            all_reads(wires),
+            packed.reads,
+        )
         self._engine(engine, runner, call, [packed])
         self.plan.add(
-            Step("unpack", "device", detail), bucket.unpack, packed.writes, all_writes(wires)
+            Step("unpack", "device", detail),
+            lambda tensors, *_: bucket.unpack(tensors),
+            packed.writes,
+            all_writes(wires),
         )
         return True
 
@@ -133,29 +162,51 @@ class StepWriter:
         leaves, width = [wire.leaf for wire in wires], len(wires[0].reads)
         senders = [call.senders_to(receiver)[0] for receiver in call.receivers]
 
-        def run(values: Sequence[Tensor], weights: Weights | None = None) -> list[Tensor]:
-            results = []
+        def run(values: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
+            results, weights = [], invocation.weights
             for k, leaf in enumerate(leaves):
                 members = values[k * width : (k + 1) * width]
-                if leaf.op is None:
-                    results += [members[sender] for sender in senders]
-                else:
-                    results += [fold_numbers(leaf.op, members, leaf.dtype, weights)] * len(senders)
+                distinct = senders[:1] if leaf.op else senders
+                its = [number_result(leaf, members, sender, weights) for sender in distinct]
+                results += its * (len(senders) // len(distinct))
             return results
 
         step = Step(call.operation, "host", summary(wires))
-        self.plan.add(step, run, all_reads(wires), all_writes(wires), takes_weights=True)
+        self.plan.add(step, run, all_reads(wires), all_writes(wires))
 
 
-def _stays_in_python(leaf: Leaf) -> bool:
-    if leaf.devices != (PYTHON,) or leaf.stack:
-        return False
-    return leaf.dtype == dtype_of_numbers([source.dtype for source in leaf.sources], leaf.op)
+def _on_engine(engine: Engine, runner: Runner, weighted: bool, count: int) -> Run:
+    """An engine's runner as an instruction. It is passed only the options that it has declared."""
+    if engine.name == "host":
+        return lambda tensors, out, call: runner(tensors, out, call.weights if weighted else None)
+
+    def run(tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
+        options: dict[str, object] = {"weights": invocation.weights} if weighted else {}
+        if out and "out" in engine.options:
+            options["out"] = out
+        results = list(runner(list(tensors), **options))
+        if len(results) != count:
+            raise PluginError(f"the {engine.name} engine gave {len(results)} results for {count}.")
+        return results
+
+    return run
+
+
+def _nbytes(leaf: Leaf) -> int:
+    return max(spec.nbytes for spec in leaf.sources + leaf.targets)
+
+
+def _buckets(wires: Sequence[Wire]) -> list[list[Wire]]:
+    widest_first = sorted(wires, key=lambda wire: -wire.leaf.dtype.itemsize)
+    return batches(
+        widest_first, lambda w: _nbytes(w.leaf), most_bytes=BUCKET_BYTES, most_items=BUCKET_LEAVES
+    )
 
 
 def _bucket_key(leaf: Leaf) -> Hashable:
     """Equal for leaves that may share a bucket, and None for one that travels alone."""
-    if not fits_in_bucket(leaf) or needs_cast(leaf):
+    unusual = any(spec.traced or spec.device.spread for spec in leaf.sources + leaf.targets)
+    if unusual or needs_cast(leaf) or not 0 < _nbytes(leaf) < SMALL_LEAF:
         return None
     devices = tuple(spec.device for spec in leaf.sources + leaf.targets)
     return devices, leaf.op, leaf.op and leaf.dtype

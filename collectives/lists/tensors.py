@@ -11,7 +11,8 @@ from collectives.engines.host.staging import allocator
 from collectives.lists.dispatcher import dispatch
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
-from collectives.runtime.entry import entry_point
+from collectives.runtime.invocation import CallOptions
+from collectives.runtime.runner import entry_point
 
 
 @entry_point
@@ -21,9 +22,8 @@ def to_device(tensor: Any, device: Any) -> Any:
     >>> collectives.to_device(np.array([1, 2]), "torch:cpu")
     tensor([1, 2])
     """
-    return dispatch._run(
-        Request("broadcast", devices=(parse_device(device),)), [tensor], None, None
-    )[0]
+    options = CallOptions(Request("broadcast", devices=(parse_device(device),)))
+    return dispatch._call(options, [tensor], None)[0]
 
 
 @entry_point

@@ -79,6 +79,24 @@ class Backend(ABC):
         Runs on every call.
         """
 
+    def is_weak(self, tensor: Tensor) -> bool:
+        """Whether its dtype yields to that of other operands, as a Python number's does."""
+        return False
+
+    def inherit(self, result: Tensor, like: Sequence[Tensor], weak: bool) -> Tensor:
+        """A new result in the state that the framework's own operation would leave it in.
+
+        `like` are its sources that lie on its device, and `weak` says whether it is weakly typed.
+        """
+        return result
+
+    def watch(self, tensor: Tensor) -> Callable[[], bool] | None:
+        """A function that says whether the program has written `tensor` since; None if unknown.
+
+        Writes through `write` and `writable_view` are the library's own, and do not count.
+        """
+        return None
+
     def synchronize(self, device: Device) -> None:  # noqa: B027
         """Wait for the work that is queued on `device`."""
 

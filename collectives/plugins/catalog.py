@@ -25,6 +25,7 @@ class Catalog:
         self.engines = tuple(engine for parts in offers for engine in parts.engines)
         # One dictionary hit on the type is all that a call spends on finding a backend.
         self.describers: dict[type, Callable[[Tensor], TensorSpec]] = {}
+        self.is_weak: dict[type, Callable[[Tensor], bool]] = {}
 
     def owner(self, value: object) -> Backend | None:
         """The backend of highest priority that owns `value`."""
@@ -45,6 +46,8 @@ class Catalog:
         _check_spec(best, spec)
         if len(self.describers) >= _MAX_TYPES:
             self.describers.clear()
+        if type(best).is_weak is not Backend.is_weak:
+            self.is_weak[type(value)] = best.is_weak
         self.describers[type(value)] = best.describe
         return best
 

@@ -1,8 +1,9 @@
 """`Transport`, a way to link ranks, and `Link`, one rank's end of a group on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -100,7 +101,8 @@ class Link(ABC):
     def borrow(self, sends: Parcels, receives: Parcels, timeout: float | None) -> list[Array]:
         """As `exchange` on channel 0, but returns the received arrays.
 
-        These may be the link's own memory in place of those given, valid until its next use.
+        These may be the link's own memory in place of those given, valid until its next use. Those
+        given are always the library's scratch, and never a caller's `out`.
         """
         self.exchange(sends, receives, timeout)
         return [array for _, array in receives]
@@ -146,6 +148,10 @@ class Transport:
     name: str
     priority: int = 0
     """`init` and `wrap` ask the highest first."""
+    on_devices: bool = False
+    """Whether its own collectives keep tensors on their accelerators."""
+    launch_environment: Mapping[str, str] = MappingProxyType({})
+    """Variables for the processes that `launch` starts, unless the caller has set them."""
 
     def open(self, meeting: Meeting) -> Link:
         """Join the other ranks at `meeting`, for `launch` and `connect`."""
@@ -158,3 +164,6 @@ class Transport:
     def wrap(self, handle: object, timeout: float | None) -> Link | None:
         """A link among the ranks of an engine's own group object, or None if it is not one."""
         return None
+
+    def abort(self) -> None:
+        """Called at exit after an error that ended the program, once its worlds are closed."""

@@ -1,1 +1,1 @@
-"""The pipeline of a call: flatten, describe, plan, differentiate, run and unflatten."""
+"""The one path of a call, under lists, groups and meshes: describe, find the plan, bind, run."""

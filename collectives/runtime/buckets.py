@@ -1,60 +1,120 @@
-"""Buckets: the small leaves of a tree packed into one tensor, so that a device sees one call.
+"""Packing: small tensors travel together, so that a device or a link sees few calls.
 
-Moves pack any dtypes together, as bytes. A fold computes in one dtype, so its buckets hold one.
+`batches` says which go together, and `offsets` where each lies. `FlatBuffer` packs host arrays,
+and `Bucket` tensors on a device.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from math import prod
+from math import inf, prod
+from typing import TypeVar
 
 import numpy as np
 
 from collectives.core.call import Call, Leaf, row_of
+from collectives.core.dtypes import Array
 from collectives.core.rules import piece_shape
-from collectives.core.specs import Tensor, TensorSpec
+from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.engines.host.pool import array_maker
+from collectives.engines.host.program import whole_arrays
 from collectives.plugins.local import Local
-from collectives.runtime.plan import Wire
 
-SMALL_LEAF = 256 << 10  # a larger one is not worth copying
-BUCKET_BYTES = 8 << 20
-BUCKET_LEAVES = 256  # what a compiler takes in a reasonable time
+T = TypeVar("T")
+
+BYTE = np.dtype(np.uint8)
+SMALL_ARRAY = 64 << 10  # from here on, a message of its own costs less than a copy
 ALIGNMENT = 16  # the widest element
+_HOST = Device("numpy")
 
 
-def _nbytes(leaf: Leaf) -> int:
-    return max(spec.nbytes for spec in leaf.sources + leaf.targets)
+def batches(
+    items: Iterable[T],
+    nbytes: Callable[[T], int],
+    *,
+    most_bytes: float = inf,
+    most_items: float = inf,
+    alone_from: float = inf,
+    key: Callable[[T], Hashable] = lambda item: None,
+) -> list[list[T]]:
+    """The items in groups of one `key` within the limits, in the order of each group's first."""
+    found: list[list[T]] = []
+    filling: dict[Hashable, tuple[list[T], int]] = {}
+    for item in items:
+        if (size := nbytes(item)) >= alone_from:
+            found.append([item])
+            continue
+        batch, held = filling.get(kind := key(item), ([], 0))
+        if not batch or held + size > most_bytes or len(batch) >= most_items:
+            batch, held = [], 0
+            found.append(batch)
+        batch.append(item)
+        filling[kind] = batch, held + size
+    return found
 
 
-def fits_in_bucket(leaf: Leaf) -> bool:
-    plain = not any(spec.traced or spec.device.spread for spec in leaf.sources + leaf.targets)
-    return plain and 0 < _nbytes(leaf) < SMALL_LEAF
+def offsets(sizes: Iterable[int], start: int = 0, alignment: int = 1) -> list[int]:
+    """Where each of these sizes starts if they lie end to end, and where the last one ends."""
+    return list(accumulate((size + -size % alignment for size in sizes), initial=start))
 
 
-def fill_buckets(wires: Sequence[Wire]) -> Iterator[list[Wire]]:
-    """Wider dtypes come first, which keeps every piece aligned with no gaps between them."""
-    bucket: list[Wire] = []
-    held = 0
-    for wire in sorted(wires, key=lambda wire: -wire.leaf.dtype.itemsize):
-        if held + _nbytes(wire.leaf) > BUCKET_BYTES or len(bucket) == BUCKET_LEAVES:
-            yield bucket
-            bucket, held = [], 0
-        bucket.append(wire)
-        held += _nbytes(wire.leaf)
-    yield bucket
+def scratch(nbytes: int) -> Array:
+    """Temporary bytes. Sizes are rounded up, so that the pool keeps few kinds of block."""
+    return array_maker(TensorSpec((1 << (nbytes - 1).bit_length(),), BYTE, _HOST))()[:nbytes]
+
+
+class FlatBuffer:
+    """The bytes of some host arrays, end to end.
+
+    They lie in `memory` if that is given. Otherwise a lone dense array is used with no copy.
+    """
+
+    __slots__ = ("_pairs", "bytes")
+
+    def __init__(self, arrays: Sequence[Array], memory: Array | None = None) -> None:
+        self._pairs: list[tuple[Array, Array]] = []
+        if memory is None and len(arrays) == 1 and arrays[0].flags.c_contiguous:
+            self.bytes: Array = arrays[0].reshape(-1).view(BYTE)
+            return
+        starts = offsets([array.nbytes for array in arrays])
+        self.bytes = scratch(starts[-1]) if memory is None else memory
+        for array, start in zip(arrays, starts):
+            self._pairs.append((array, np.ndarray(array.shape, array.dtype, self.bytes, start)))
+
+    def packed(self) -> Array:
+        """Copy the arrays into `bytes`, and return these."""
+        for array, flat in self._pairs:
+            _copy(flat, array)
+        return self.bytes
+
+    def unpack(self) -> None:
+        """Copy `bytes` into the arrays."""
+        for array, flat in self._pairs:
+            _copy(array, flat)
+
+
+def _copy(target: Array, source: Array) -> None:
+    if target.nbytes < SMALL_ARRAY:
+        target[...] = source
+    else:
+        whole_arrays(target.dtype, target.shape, None, 1, False).run([source], [target])
 
 
 class Bucket:
-    """Leaves of the same devices. What one member gives another is a parcel of their pieces."""
+    """Leaves of the same devices, packed into one tensor for each member by the backend's copies.
+
+    A move packs any dtypes, as bytes; a reduction packs one. List the widest dtypes first, which
+    keeps every piece aligned. What one member gives another is a segment of the bucket.
+    """
 
     def __init__(self, local: Local, call: Call, leaves: Sequence[Leaf]) -> None:
         self._local, self._call, self._leaves = local, call, leaves
         first, self._row = leaves[0], row_of(call)
         self._dtype = first.dtype if first.op else np.dtype(np.uint8)
-        parcels = call.receivers if self._row.splits else call.receivers[:1]
+        segments = call.receivers if self._row.splits else call.receivers[:1]
         sizes = tuple(
-            tuple(self._offsets(sender, receiver)[-1] for receiver in parcels)
+            tuple(self._offsets(sender, receiver)[-1] for receiver in segments)
             for sender in range(len(first.sources))
         )
         leaf = Leaf(
@@ -70,7 +130,7 @@ class Bucket:
             concat_dim=0 if self._row.combine == "join" else None,
         )
         self.call = replace(call, leaves=(leaf,))
-        self._packers = [local.compile(partial(self._pack, i, parcels)) for i in range(len(sizes))]
+        self._packers = [local.compile(partial(self._pack, i, segments)) for i in range(len(sizes))]
         self._unpackers: list[Callable[[Tensor], list[Tensor]]] = [
             local.compile(partial(self._unpack, receiver)) for receiver in call.receivers
         ]
@@ -86,19 +146,19 @@ class Bucket:
         return TensorSpec((length,), self._dtype, like.device)
 
     def _parts(self, receiver: int) -> range:
-        """The senders whose parcels lie side by side in a result. Folded parcels are one."""
+        """The senders whose segments lie side by side in a result. Reduced segments are one."""
         senders = self._call.senders_to(receiver)
         return senders if self._row.combine == "join" else senders[:1]
 
     def _offsets(self, sender: int, receiver: int) -> list[int]:
-        """Where each leaf's piece starts in a parcel, where the last ends, and the padded end."""
+        """Where each leaf's piece starts in a segment, where the last ends, and the padded end."""
         unit = self._dtype.itemsize
         lengths = (
             prod(piece_shape(leaf, sender, receiver)) * leaf.dtype.itemsize // unit
             for leaf in self._leaves
         )
-        offsets = [0, *accumulate(lengths)]
-        return [*offsets, offsets[-1] + -offsets[-1] % (ALIGNMENT // unit)]
+        starts = offsets(lengths)
+        return [*starts, starts[-1] + -starts[-1] % (ALIGNMENT // unit)]
 
     def _pack(self, sender: int, receivers: Sequence[int], tensors: Sequence[Tensor]) -> Tensor:
         local, flats = self._local, []
@@ -120,14 +180,14 @@ class Bucket:
         local, start = self._local, 0
         pieces: list[list[Tensor]] = [[] for _ in self._leaves]
         for sender in self._parts(receiver):
-            offsets = self._offsets(sender, receiver)
+            starts = self._offsets(sender, receiver)
             for k, leaf in enumerate(self._leaves):
-                flat = local.slice(bucket, 0, start + offsets[k], start + offsets[k + 1])
+                flat = local.slice(bucket, 0, start + starts[k], start + starts[k + 1])
                 flat = flat if leaf.dtype == self._dtype else local.bitcast(flat, leaf.dtype)
                 if leaf.concat_dim is None:
                     flat = local.concat([flat], 0)  # a result must not be a view of the bucket
                 pieces[k].append(local.reshape(flat, piece_shape(leaf, sender, receiver)))
-            start += offsets[-1]
+            start += starts[-1]
         return [
             parts[0] if leaf.concat_dim is None else local.concat(parts, leaf.concat_dim)
             for leaf, parts in zip(self._leaves, pieces)

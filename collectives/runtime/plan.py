@@ -1,14 +1,19 @@
-"""A plan: the steps of a call, wired together through numbered slots."""
+"""`Plan`: what each of the three planners makes, and the runner carries out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from collectives.core.call import Call, Leaf
-from collectives.core.errors import PluginError
-from collectives.core.specs import Tensor
-from collectives.core.weights import Weights
-from collectives.plugins.engine import Runner
+from collectives.core.specs import Specs, Tensor
+from collectives.engines.host.staging import Out
+from collectives.plugins.backend import Backend
+from collectives.runtime.invocation import Invocation
+from collectives.runtime.outputs import OutputBuffers, OutputLayout
+from collectives.runtime.tracing import CallRecord
+
+if TYPE_CHECKING:
+    from collectives.runtime.autograd import Backward
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Explanation:
 
     `backend` is None for a mixed list. `engine` joins names with `+` where the leaves of a tree
     take different ones. `host_bytes` counts downloads from devices and uploads to them.
+
+    On a group, `engine` is the transport, and `algorithm` says how the payload crosses it. A list
+    has no `algorithm`.
     """
 
     operation: str
@@ -38,6 +46,7 @@ class Explanation:
     engine: str
     reason: str
     steps: tuple[Step, ...]
+    algorithm: str | None = None
 
     @property
     def host_bytes(self) -> int:
@@ -45,105 +54,122 @@ class Explanation:
         return sum(step.host_bytes for step in self.steps)
 
     def __str__(self) -> str:
-        lines = [f"{self.operation}: {self.route}, on the {self.engine} engine: {self.reason}"]
+        how = f"on the {self.engine} engine"
+        if self.algorithm:
+            how = f"by {self.algorithm} on {self.engine}"
+        lines = [f"{self.operation}: {self.route}, {how}: {self.reason}"]
         lines += [f"  {number}. {step}" for number, step in enumerate(self.steps, 1)]
         if self.host_bytes:
             lines.append(f"  {self.host_bytes:,} bytes cross to or from the host")
         return "\n".join(lines)
 
 
-class Wire(NamedTuple):
-    """A leaf, with the slots that hold its sources and those that are to hold its targets."""
-
-    leaf: Leaf
-    reads: Sequence[int]
-    writes: Sequence[int]
+# (the tensors read; an entry of `out` or None for each result, or None; the call) -> the results
+Run: TypeAlias = Callable[[Sequence[Tensor], Out, Invocation], Sequence[Tensor]]
+Check: TypeAlias = Callable[[Invocation], None]
 
 
-class _Instruction(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """How the calls of one signature run. It is cached, never changes, and holds no tensor."""
+
+    execute: Run
+    """Runs all the instructions."""
+    outputs: OutputLayout
+    explanation: Explanation | None = None
+    """None for a plan that only makes nested calls, which are traced in its place."""
+    backward: "Backward | None" = None
+    checks: Sequence[Check] = ()
+    """What has to be checked at every call, since the signature does not settle it."""
+    read: Callable[[Invocation], Sequence[Tensor]] | None = None
+    """Gives what the instructions read, if that is not the tensors themselves."""
+    bytes: int = 0
+    received: int = 0
+    """This and `bytes` are as in `CallRecord`."""
+
+    def bind(self, invocation: Invocation) -> None:
+        """Make every check that is left, and get the sources ready. Nothing is written."""
+        for check in self.checks:
+            check(invocation)
+        invocation.view = invocation.buffers = invocation.direct = None
+        invocation.sources = invocation.tensors
+        if self.read and not invocation.options.explain:
+            invocation.sources = self.read(invocation)
+        if invocation.out is not None and invocation.view is None and self.outputs.takes_out:
+            invocation.buffers = buffers = OutputBuffers(self.outputs, invocation)
+            invocation.direct = buffers.direct
+
+
+class Instruction(NamedTuple):
     step: Step
-    runner: Runner
+    run: Run
     reads: list[int]
     writes: list[int]
-    takes_out: bool
-    takes_weights: bool
 
 
-class Plan:
-    """Slots hold the call's sources, then its results, then what the steps pass to each other."""
+class Instructions:
+    """The instructions of a plan in the making, which pass tensors on through numbered slots.
 
-    def __init__(self, call: Call) -> None:
-        self._instructions: list[_Instruction] = []
-        self._last_reader: dict[int, _Instruction] = {}
+    The first slots hold the call's sources, and the next its results.
+    """
+
+    def __init__(self, backends: Mapping[str, Backend], sources: int, targets: Specs) -> None:
+        self._backends, self._targets = backends, targets
+        self._instructions: list[Instruction] = []
+        self._last_reader: dict[int, Instruction] = {}
         self._slots = 0
-        reads = [self.slots(len(leaf.sources)) for leaf in call.leaves]
-        self._sources = self._slots
-        writes = [self.slots(len(leaf.targets)) for leaf in call.leaves]
-        self._results = range(self._sources, self._slots)
-        self.wires = list(map(Wire, call.leaves, reads, writes))
+        self.sources, self.results = self.slots(sources), self.slots(len(targets))
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return tuple(instruction.step for instruction in self._instructions)
 
     def slots(self, count: int) -> range:
+        """New slots, for tensors between instructions."""
         self._slots += count
         return range(self._slots - count, self._slots)
 
-    def add(
-        self,
-        step: Step,
-        runner: Runner,
-        reads: Sequence[int],
-        writes: Sequence[int],
-        *,
-        takes_out: bool = False,
-        takes_weights: bool = False,
-    ) -> None:
-        instruction = _Instruction(step, runner, [*reads], [*writes], takes_out, takes_weights)
+    def add(self, step: Step, run: Run, reads: Sequence[int], writes: Sequence[int]) -> None:
+        instruction = Instruction(step, run, [*reads], [*writes])
         self._instructions.append(instruction)
-        self._last_reader |= {slot: instruction for slot in reads if slot >= self._results.stop}
+        self._last_reader |= {slot: instruction for slot in reads if slot >= self.results.stop}
 
-    def runner(self) -> Runner:
-        """A function of `(tensors, out, weights)`: for a lone step, that step's own runner."""
+    def joined(self) -> Run:
+        """One function that runs them all. A lone instruction is called directly."""
         if len(self._instructions) == 1:
             only = self._instructions[0]
-            whole = only.reads + only.writes == list(range(self._results.stop))
-            if whole and only.step.engine == "host" and only.takes_out:
-                return only.runner
+            if (only.reads, only.writes) == ([*self.sources], [*self.results]):
+                return only.run
         return self._run
 
-    def _run(
-        self,
-        tensors: Sequence[Tensor],
-        out: Sequence[Tensor | None] | None,
-        weights: Weights | None,
-    ) -> list[Tensor]:
-        values = [*tensors, *[None] * (self._slots - self._sources)]
-        outs = dict(zip(self._results, out or ()))
+    def _run(self, tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
+        values = [*tensors, *[None] * (self._slots - len(self.sources))]
+        entries = dict(zip(self.results, out or ()))
         for instruction in self._instructions:
-            step, runner, reads, writes, takes_out, takes_weights = instruction
-            options: dict[str, Any] = {}
-            if out and takes_out:
-                options["out"] = [outs.get(slot) for slot in writes]
-            if weights and takes_weights:
-                options["weights"] = weights
-            results = runner([values[slot] for slot in reads], **options)
-            if len(results) != len(writes):
-                raise PluginError(
-                    f"the {step.engine} engine gave {len(results)} results for {len(writes)}."
-                )
+            _, run, reads, writes = instruction
+            its_out = [*map(entries.get, writes)] if out else None
+            results = run([values[slot] for slot in reads], its_out, invocation)
             for slot, result in zip(writes, results):
                 values[slot] = result
-            for slot in reads:  # so that a long plan holds one bucket at a time
+            # So that a long plan holds one batch at a time, and not a second copy of the model.
+            for slot, entry in zip(writes, its_out or ()):
+                if entry is not None and entry is not values[slot]:
+                    backend = self._targets[slot - self.results.start].device.backend
+                    self._backends[backend].write(entry, values[slot])
+                    values[slot] = entry
+            for slot in reads:
                 if self._last_reader.get(slot) is instruction:
                     values[slot] = None
-        return values[self._results.start : self._results.stop]
+        return values[self.results.start : self.results.stop]
 
 
-def all_reads(wires: Sequence[Wire]) -> list[int]:
-    return [slot for wire in wires for slot in wire.reads]
+def explain_nested(operation: str, calls: Sequence[CallRecord]) -> Explanation:
+    """The explanation of an operation that consisted of these calls."""
 
+    def listed(field: str, separator: str) -> str:
+        return separator.join(dict.fromkeys(filter(None, map(attrgetter(field), calls))))
 
-def all_writes(wires: Sequence[Wire]) -> list[int]:
-    return [slot for wire in wires for slot in wire.writes]
+    route = "emulated" if any(call.route == "emulated" for call in calls) else "native"
+    steps = tuple(Step(call.operation, call.engine, call.reason, call.host_bytes) for call in calls)
+    how = listed("engine", "+"), listed("reason", "; "), steps, listed("algorithm", "+") or None
+    return Explanation(operation, route, None, *how)

@@ -4,15 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collectives.runtime.plan import Explanation
 
 
 @dataclass(frozen=True)
 class CallRecord:
     """One finished call.
 
-    `bytes` is the size of the tensors passed in, and `host_bytes` is as in `Explanation`.
-    `seconds` is the time until the call returned, which does not wait for an accelerator.
-    `received` is, in a group, the bytes that this rank got from others.
+    `bytes` is the size of all members' inputs on a list, of this rank's input on a group, and of
+    what the positions held here received in a step of a mesh move. `received` is the bytes that
+    this rank got from others. `seconds` is the time until the call returned, which does not wait
+    for an accelerator. The other fields are as in `Explanation`.
     """
 
     operation: str
@@ -23,6 +28,7 @@ class CallRecord:
     host_bytes: int
     seconds: float
     received: int = 0
+    algorithm: str | None = None
 
 
 class Trace(list[CallRecord]):
@@ -31,8 +37,9 @@ class Trace(list[CallRecord]):
     def __str__(self) -> str:
         rows = [("operation", "route", "engine", "bytes", "ms", "reason")]
         for call in self:
+            engine = f"{call.engine} ({call.algorithm})" if call.algorithm else call.engine
             figures = f"{call.bytes:,}", f"{call.seconds * 1e3:.3f}"
-            rows.append((call.operation, call.route, call.engine, *figures, call.reason))
+            rows.append((call.operation, call.route, engine, *figures, call.reason))
         return table(rows, right_aligned=(3, 4))
 
 
@@ -63,6 +70,20 @@ def trace() -> Iterator[Trace]:
         active_traces.reset(token)
 
 
-def record(call: CallRecord) -> None:
+@contextmanager
+def nested_calls() -> Iterator[Trace]:
+    """Keep the block's calls out of the active traces, so that one record can stand for them."""
+    calls = Trace()
+    token = active_traces.set((calls,) if active_traces.get() else ())
+    try:
+        yield calls
+    finally:
+        active_traces.reset(token)
+
+
+def record(how: "Explanation", nbytes: int, received: int, seconds: float) -> None:
+    """Add a finished call to the active traces."""
+    figures = nbytes, how.host_bytes, seconds, received
+    call = CallRecord(how.operation, how.route, how.engine, how.reason, *figures, how.algorithm)
     for calls in active_traces.get():
         calls.append(call)

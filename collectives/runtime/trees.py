@@ -1,7 +1,7 @@
 """Members that are trees: their leaves matched by key, and results put back in their shape."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +10,7 @@ import optree
 
 from collectives.core.errors import ArgumentError, MismatchError
 from collectives.core.locks import fork_safe_lock
-from collectives.core.specs import Tensor
+from collectives.core.specs import Tensor, Tree
 from collectives.plugins.registry import registry
 
 Path: TypeAlias = tuple[Any, ...]
@@ -22,7 +22,7 @@ _DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, tuple, deque)
 _registering = fork_safe_lock()
 
 
-def flatten(tree: Any, owner: str) -> tuple[list[Tensor], Structure]:
+def flatten(tree: Tree, owner: str) -> tuple[list[Tensor], Structure]:
     """The leaves of `tree`, None apart, and its structure. `owner` names it in errors."""
     try:
         kind: Any = type(tree)
@@ -33,7 +33,7 @@ def flatten(tree: Any, owner: str) -> tuple[list[Tensor], Structure]:
         raise ArgumentError(f"{owner} is nested too deeply, or contains itself.") from error
 
 
-def unflatten(structure: Structure, leaves: Sequence[Tensor], like: Any = None) -> Any:
+def unflatten(structure: Structure, leaves: Sequence[Tensor], like: Tree = None) -> Tree:
     tree = structure.unflatten(leaves)
     if type(like) is OrderedDict:  # a state_dict keeps its modules' versions in an attribute
         vars(tree).update(vars(like))
@@ -169,21 +169,21 @@ def _in_words(structure: Structure) -> str:
 
 
 class Forest:
-    """The members' trees. `tensors` lists their leaves in member 0's order, leaf by leaf."""
+    """Trees with the same keys, one for each member. `tensors` lists them leaf by leaf."""
 
-    def __init__(self, members: Sequence[Any]) -> None:
-        self._members = members
+    def __init__(self, members: Sequence[Tree], name_of: Callable[[int], str]) -> None:
+        self.members = members
+        self._columns: list[list[Tensor]] = []
         self._structures: list[Structure] = []
-        self._orders: list[list[Any] | None] = []
-        columns = []
+        self._orders: list[list[int] | None] = []
         for index, member in enumerate(members):
-            leaves, structure = flatten(member, f"member {index}")
+            leaves, structure = flatten(member, name_of(index))
             self._structures.append(structure)
-            order = self._order(structure, ("member 0", f"member {index}"))
+            order = self._order(structure, (name_of(0), name_of(index))) if index else None
             self._orders.append(order)
-            columns.append(leaves if order is None else [leaves[i] for i in order])
-        self.leaves = len(columns[0])
-        self.tensors = list(chain.from_iterable(zip(*columns)))
+            self._columns.append(leaves if order is None else [leaves[i] for i in order])
+        self.structure = self._structures[0]
+        self.tensors = list(chain.from_iterable(zip(*self._columns)))
 
     def _order(self, other: Structure, names: tuple[str, str], wild: bool = False) -> Any:
         reference = self._structures[0]
@@ -192,27 +192,29 @@ class Forest:
     @property
     def plain(self) -> bool:
         """Whether the members are no trees after all."""
-        return self._structures[0].is_leaf(strict=True)
+        return self.structure.is_leaf(strict=True)
 
     @cached_property
     def paths(self) -> list[Path]:
-        return list(paths_of(self._structures[0]).leaves)
+        return list(paths_of(self.structure).leaves)
 
     def path_text(self, leaf: int) -> str:
         return path_text(self.paths[leaf])
 
-    def entries(self, out: Any, name: str) -> list[Tensor | None]:
+    def entries(self, out: Tree, name: str) -> list[Tensor | None]:
         """One member's `out`, as an entry for each leaf."""
+        if out is self.members[0]:
+            return self._columns[0]
         leaves, structure = flatten(out, name)
         order = self._order(structure, ("the result", name), wild=True)
         return leaves if order is None else [None if i is None else leaves[i] for i in order]
 
-    def build(self, member: int, leaves: Sequence[Tensor]) -> Any:
+    def build(self, member: int, leaves: Sequence[Tensor]) -> Tree:
         """A tree with that member's containers and key order."""
-        member = min(member, len(self._members) - 1)  # a lone sender's tree serves every receiver
+        member = min(member, len(self.members) - 1)  # a lone sender's tree serves every receiver
         if order := self._orders[member]:
             placed = [None] * len(leaves)
             for position, leaf in zip(order, leaves):
                 placed[position] = leaf
             leaves = placed
-        return unflatten(self._structures[member], leaves, like=self._members[member])
+        return unflatten(self._structures[member], leaves, like=self.members[member])

@@ -1,157 +1,141 @@
-"""The checks of shards and of `out`, all made before anything is sent or written."""
+"""Whether shards fit a spec, and the spec that some shards make up."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from collectives.core.dtypes import DType
 from collectives.core.errors import (
     ArgumentError,
-    CollectiveError,
-    GradientError,
     MismatchError,
     UnsupportedError,
-    add_context,
 )
 from collectives.core.numbers import PYTHON
-from collectives.core.specs import Device, Tensor, TensorSpec
-from collectives.groups.handshake.offers import refuse_traced
-from collectives.plugins.registry import registry
-from collectives.runtime.outputs import check_out
-from collectives.runtime.overlap import Region, overlapping, region_of
+from collectives.core.specs import Device, Shape, Specs, Tensor, TensorSpec
+from collectives.runtime.invocation import describe, refuse_traced
+from collectives.sharding.layout import Axes
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.moves import Move
-from collectives.sharding.spec import ShardSpec
-
-Outs = Sequence[Sequence[Tensor | None]]
-
-
-class Checked(NamedTuple):
-    """By leaf, then by position held here."""
-
-    shards: Sequence[Sequence[Tensor]]
-    devices: Sequence[Sequence[Device]]
-    outs: Outs | None
-    overlapping: bool  # whether an `out` shares memory with a shard
-    recorded: tuple[int, ...]  # the leaves that need a gradient
+from collectives.sharding.placements import Placements, Shard
+from collectives.sharding.spec import ShardSpec, fitted
 
 
-def describe(tensor: Tensor, name: str) -> TensorSpec:
-    try:
-        spec = registry.describe(tensor)
-        if spec.device is PYTHON:
-            raise UnsupportedError("it is a Python number. Make it a tensor, or use constant().")
-    except CollectiveError as error:
-        add_context(error, name)
-        raise
+def describe_tensor(tensor: Tensor, name: str) -> TensorSpec:
+    _, (spec,), _, _ = describe((tensor,), lambda _: name, trees=False)
+    _refuse_number(spec, name)
     return spec
 
 
-def describe_shards(shards: Sequence[Tensor], mesh: Mesh, path: str = "") -> list[TensorSpec]:
+def _refuse_number(spec: TensorSpec, name: str) -> None:
+    if spec.device is PYTHON:
+        raise UnsupportedError(
+            f"{name}: it is a Python number. Make it a tensor, or use constant()."
+        )
+
+
+def describe_shards(shards: Sequence[Tensor], mesh: Mesh) -> Specs:
     """The specs of a shard for each position held here, each on its position's device."""
     if len(shards) != len(mesh.positions):
         raise ArgumentError(
-            f"there are {len(shards)} shards{path}, but {len(mesh.positions)} positions of {mesh} "
+            f"there are {len(shards)} shards, but {len(mesh.positions)} positions of {mesh} "
             "are held here. Pass one for each, in the mesh's order."
         )
-    specs = []
-    for shard, position in zip(shards, mesh.positions):
-        spec = describe(shard, f"the shard{path} of position {position}")
+    specs = describe(shards, lambda k: f"the shard of position {mesh.positions[k]}", trees=False)[1]
+    _check_devices(specs, mesh, "")
+    return specs
+
+
+def _check_devices(specs: Specs, mesh: Mesh, path: str) -> None:
+    for spec, position in zip(specs, mesh.positions):
+        _refuse_number(spec, f"the shard{path} of position {position}")
         if mesh._device(position) not in (None, spec.device) and not spec.traced:
             raise MismatchError(
                 f"the shard{path} of position {position} is on {spec.device}, but that position "
                 f"is on {mesh._device(position)}. Move it with to_device."
             )
-        specs.append(spec)
     if mesh.group is not None:
-        refuse_traced(tuple(specs))
-    return specs
+        refuse_traced(specs)
 
 
-def check_shards(shards: Sequence[Tensor], whole: ShardSpec, path: str = "") -> list[TensorSpec]:
-    specs, shapes = describe_shards(shards, whole.mesh, path), whole._layout.shapes
+def check_shards(specs: Specs, whole: ShardSpec, path: str) -> None:
+    """Refuse shards that are not those of `whole` for the positions held here."""
+    _check_devices(specs, whole.mesh, path)
+    shapes = whole._layout.shapes
     for spec, position in zip(specs, whole.mesh.positions):
         if spec.shape != shapes[position] or spec.dtype != whole.dtype:
             raise MismatchError(
                 f"the shard{path} of position {position} is {spec.dtype}{list(spec.shape)}, but "
                 f"{whole._head} has {whole.dtype}{list(shapes[position])} there."
             )
+
+
+def device_of_out(out: Tensor | None, place: tuple[Move, int]) -> Device | None:
+    """The device of an entry of `out`, where the mesh leaves the result's device open."""
+    move, _ = place
+    if out is None or move.target.mesh.devices:
+        return None
+    return describe_tensor(out, f"out{move.path}").device
+
+
+def result_specs(
+    target: ShardSpec, sources: Specs, outs: Sequence[Device | None] | None, home: Device | None
+) -> list[TensorSpec]:
+    """Results go where the mesh says, else to `outs`, `home`, the sources or the default device."""
+    mesh, specs = target.mesh, []
+    for k, position in enumerate(mesh.positions):
+        device = mesh._device(position) or (outs and outs[k]) or home
+        if not device:
+            assert mesh.group is not None
+            device = sources[k % len(sources)].device if sources else mesh.group.device
+        specs.append(TensorSpec(target._layout.shapes[position], target.dtype, device))
     return specs
 
 
-def check_call(
-    moves: Sequence[Move],
-    shards: Sequence[Sequence[Tensor]],
-    outs: Outs | None = None,
-    home: Device | None = None,
-) -> Checked:
-    """Results go where the mesh says, else to `out`, `home`, the sources or the default device."""
-    sources = [check_shards(held, move.source, move.path) for move, held in zip(moves, shards)]
-    recorded = tuple(
-        leaf for leaf, specs in enumerate(sources) if any(spec.needs_gradient for spec in specs)
-    )
-    devices = [
-        _devices(move, specs, outs[leaf] if outs else None, home)
-        for leaf, (move, specs) in enumerate(zip(moves, sources))
-    ]
-    if not outs or all(out is None for its in outs for out in its):
-        return Checked(shards, devices, None, False, recorded)
-    if recorded:
-        raise GradientError(
-            f"the tensor{moves[recorded[0]].path} needs a gradient, and out= does not support "
-            "automatic differentiation. Use the returned value, or call under no_grad."
+def spec_of_shards(
+    shapes: Sequence[Shape], dtypes: Sequence[DType], mesh: Mesh, placements: Placements
+) -> ShardSpec:
+    """`shapes` and `dtypes` have an entry for every position."""
+
+    def differ(a: int, b: int, rule: str) -> MismatchError:
+        first, second = (
+            f"position {i}{f' (rank {mesh.ranks[i]})' if mesh.ranks else ''} holds "
+            f"{dtypes[i]}{list(shapes[i])}"
+            for i in (a, b)
         )
-    backends = registry.catalog.backends
-    read = [
-        region_of(backends[spec.device.backend], shard, spec)
-        for held, specs in zip(shards, sources)
-        for shard, spec in zip(held, specs)
-    ]
-    return Checked(shards, devices, outs, _outs_overlap(moves, devices, outs, read), recorded)
+        return MismatchError(f"the shards do not fit together: {first}, but {second}. {rule}")
+
+    for position, (shape, dtype) in enumerate(zip(shapes, dtypes)):
+        if (len(shape), dtype) != (len(shapes[0]), dtypes[0]):
+            raise differ(position, 0, "Shards must share a dtype and a number of dims.")
+    found = list(fitted(placements, mesh, len(shapes[0])))
+    whole = []
+    for dim in range(len(shapes[0])):
+        axes = tuple(a for a, p in enumerate(found) if isinstance(p, Shard) and p.dim == dim)
+        first, *others = mesh._grid.lines(axes).tolist()
+        for a, b in (pair for line in others for pair in zip(line, first)):
+            if shapes[a][dim] != shapes[b][dim]:
+                raise differ(a, b, f"Under ({placements}), they must be equal along dim {dim}.")
+        lengths = [shapes[position][dim] for position in first]
+        whole.append(sum(lengths))
+        for axis, sizes in _sizes_by_axis(mesh, axes, lengths).items():
+            found[axis] = Shard(dim, sizes)
+    spec = ShardSpec(whole, dtypes[0], mesh, found)
+    _check_declared(spec, placements)
+    return spec
 
 
-def _devices(
-    move: Move, sources: list[TensorSpec], outs: Sequence[Tensor] | None, home: Device | None
-) -> list[Device]:
-    mesh, devices = move.target.mesh, []
-    for k, position in enumerate(mesh.positions):
-        device = mesh._device(position)
-        if device is None and outs and outs[k] is not None:
-            device = describe(outs[k], f"out{move.path}").device
-        device = device or home
-        if device is None:
-            assert mesh.group is not None
-            device = sources[k % len(sources)].device if sources else mesh.group.device
-        result = TensorSpec(move.target._layout.shapes[position], move.target.dtype, device)
-        try:
-            registry.catalog.backends[device.backend].check_result(result)
-        except CollectiveError as error:
-            add_context(error, f"the result{move.path} on {device}")
-            raise
-        devices.append(device)
-    return devices
+def _sizes_by_axis(mesh: Mesh, axes: Axes, lengths: list[int]) -> dict[int, list[int]]:
+    """The blocks after each axis has cut, given those after the last."""
+    sizes = {}
+    for axis in reversed(axes):
+        sizes[axis], parts = lengths, mesh.shape[axis]
+        lengths = [sum(lengths[k : k + parts]) for k in range(0, len(lengths), parts)]
+    return sizes
 
 
-def _outs_overlap(
-    moves: Sequence[Move], devices: list[list[Device]], outs: Outs, read: list[Region | None]
-) -> bool:
-    """Refuse entries that cannot be written, and say whether any shares memory with a source."""
-    written: list[Region | None] = []
-    names = []
-    for (_, target, _, path), its_devices, its_outs in zip(moves, devices, outs):
-        for position, device, out in zip(target.mesh.positions, its_devices, its_outs):
-            if out is None:
-                continue
-            names.append(f"out{path} of position {position}")
-            spec = TensorSpec(target._layout.shapes[position], target.dtype, device)
-            try:
-                written.append(check_out(registry.catalog.backends[device.backend], out, spec))
-            except CollectiveError as error:
-                add_context(error, names[-1])
-                raise
-    pairs = list(overlapping(written + read, len(written)))
-    for i, j in pairs:
-        if j < len(written):
-            raise ArgumentError(
-                f"{names[i]} and {names[j]} share memory. Give each result memory of its own, and "
-                "list a tied parameter once."
-            )
-    return bool(pairs)
+def _check_declared(spec: ShardSpec, declared: Placements) -> None:
+    for axis, given in enumerate(declared):
+        if isinstance(given, Shard) and given.sizes is not None:
+            mixed = [*spec.placements[:axis], given, *spec.placements[axis + 1 :]]
+            if ShardSpec(spec.shape, spec.dtype, spec.mesh, mixed) != spec:
+                raise MismatchError(
+                    f"the placement is {given}, but the shards make up {spec._head}."
+                )

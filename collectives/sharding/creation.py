@@ -18,17 +18,15 @@ from collectives.core.errors import (
 from collectives.core.request import parse_int, parse_sizes
 from collectives.core.specs import Device, Shape, Tensor, TensorSpec
 from collectives.engines.host.staging import cast
-from collectives.lists.dispatcher import dispatch
 from collectives.plugins.registry import registry
-from collectives.runtime.entry import entry_point
-from collectives.sharding.checks import check_call, describe, describe_shards
-from collectives.sharding.executor import Executor
-from collectives.sharding.fitting import spec_of_shards
+from collectives.runtime.runner import entry_point
+from collectives.sharding.checks import describe_shards, describe_tensor, spec_of_shards
 from collectives.sharding.mesh import Mesh, check_mesh
 from collectives.sharding.moves import plan_move
-from collectives.sharding.participants import Participants, refusals, team_of
+from collectives.sharding.participants import Participants, errors_reach, participants_of
 from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
+from collectives.sharding.steps import MeshPlanner
 from collectives.sharding.tensor import ShardedTensor
 
 _Held = tuple[tuple[Shape, DType], ...]
@@ -44,38 +42,46 @@ def distribute(
     group sends them instead, and the others may pass None. Where every rank passes a tensor that
     needs a gradient, each gets the whole gradient.
     """
-    team = team_of([check_mesh(mesh)])
-    if root is not None and team is not None:
-        return _scatter(tensor, mesh, placements, team, root)
-    with refusals(team):
+    participants = participants_of([check_mesh(mesh)])
+    if root is not None and participants is not None:
+        return _scatter(tensor, mesh, placements, participants, root)
+    with errors_reach(participants):
         if root not in (None, 0):
             raise OutOfRangeError(f"root is {root!r}, but {mesh} has no group. Leave it out.")
         if tensor is None and not mesh.positions:
             return ShardedTensor._elsewhere(mesh, placements)
         if tensor is None:
             raise ArgumentError("the tensor is None. Pass it on every rank, or name its root=.")
-        whole = describe(tensor, "the tensor")
+        whole = describe_tensor(tensor, "the tensor")
         target = ShardSpec(whole.shape, whole.dtype, mesh, placements)
-    if team is not None and mesh.positions:
-        team.agree(f"{target._head} on {mesh._title}", "a gradient" * whole.needs_gradient)
+    if participants is not None and mesh.positions:
+        participants.agree(f"{target._head} on {mesh._title}", "a gradient" * whole.needs_gradient)
         if whole.needs_gradient:
-            tensor = team.group.replicate(tensor)
-    return _from_copies(tensor, mesh._firsts if team else Mesh._around(whole.device), target)
+            tensor = participants.group.replicate(tensor)
+    return _from_copies(
+        tensor, mesh._firsts if participants else Mesh._around(whole.device), target
+    )
 
 
 def _scatter(
-    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, team: Participants, root: int
+    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, participants: Participants, root: int
 ) -> ShardedTensor:
-    with refusals(team):
+    with errors_reach(participants):
         root = parse_int(root, "root")
-        if not 0 <= root < team.world.size:
-            raise OutOfRangeError(f"root is {root}, but the ranks are 0 to {team.world.size - 1}.")
+        if not 0 <= root < participants.world.size:
+            raise OutOfRangeError(
+                f"root is {root}, but the ranks are 0 to {participants.world.size - 1}."
+            )
     origin = Mesh(1, group=mesh.group, ranks=[root])
-    team = Participants(team.world, (mesh._grid, origin._grid))
-    if not team.takes_part:
+    participants = Participants(participants.world, (mesh._grid, origin._grid))
+    if not participants.takes_part:
         return ShardedTensor._elsewhere(mesh, placements)
-    with refusals(team):
-        given = describe(tensor, "the tensor") if origin.positions or tensor is not None else None
+    with errors_reach(participants):
+        given = (
+            describe_tensor(tensor, "the tensor")
+            if origin.positions or tensor is not None
+            else None
+        )
         if given and given.needs_gradient:
             raise GradientError(
                 "the tensor needs a gradient, which cannot flow back to one root. Pass the same "
@@ -83,7 +89,7 @@ def _scatter(
             )
         placements = check_count(placements, mesh)
     title = f"({placements}) on {mesh._title} from root {root}"
-    ((shape, dtype),) = _shared(team, title, [given] if given else [])[root]
+    ((shape, dtype),) = _shared(participants, title, [given] if given else [])[root]
     target = ShardSpec(shape, dtype, mesh, placements)
     return _from_copies(tensor, origin, target, given and given.device)
 
@@ -93,14 +99,13 @@ def _from_copies(
 ) -> ShardedTensor:
     """`target`, made from a tensor of which each position of `origin` has a copy."""
     key = (origin, origin._device(0), target)
-    executor: Executor | None = target.mesh._cache.get(key)
-    if executor is None:
-        executor = Executor([plan_move(ShardSpec(target.shape, target.dtype, origin, "R"), target)])
-        target.mesh._cache.put(key, executor, weight=target.mesh.size)
-    with refusals(executor.peers):
-        checked = check_call(executor.moves, [[tensor] * len(origin.positions)], None, home)
-    (shards,) = executor.run(checked, dispatch)
-    return ShardedTensor._of(target, shards)
+    planner: MeshPlanner | None = target.mesh._cache.get(key)
+    if planner is None:
+        planner = MeshPlanner(
+            [plan_move(ShardSpec(target.shape, target.dtype, origin, "R"), target)]
+        )
+        target.mesh._cache.put(key, planner, weight=target.mesh.size)
+    return ShardedTensor._of(target, planner.call([tensor] * len(origin.positions), home=home))
 
 
 @entry_point
@@ -118,14 +123,14 @@ def from_shards(
     sizes. The values of replicas are trusted to be equal. `shape` and `dtype` are checked if given;
     they tell a rank outside the mesh, which passes no shards and waits for nobody.
     """
-    team = team_of([check_mesh(mesh)])
-    with refusals(team):
+    participants = participants_of([check_mesh(mesh)])
+    with errors_reach(participants):
         specs = describe_shards(_listed(shards), mesh)
         placements = check_count(placements, mesh)
         shape = None if shape is None else parse_sizes(shape, "shape")
         dtype = None if dtype is None else as_dtype(dtype)
     if mesh.positions:
-        spec = _found(team, mesh, placements, specs)
+        spec = _found(participants, mesh, placements, specs)
     elif shape is None or dtype is None:
         return ShardedTensor._elsewhere(mesh, placements)
     else:
@@ -146,13 +151,16 @@ def _listed(shards: Any) -> Sequence[Tensor]:
 
 
 def _found(
-    team: Participants | None, mesh: Mesh, placements: Placements, specs: list[TensorSpec]
+    participants: Participants | None,
+    mesh: Mesh,
+    placements: Placements,
+    specs: Sequence[TensorSpec],
 ) -> ShardSpec:
     """The spec that the shards of all positions make up."""
     held = tuple(spec[:2] for spec in specs)
-    if team is not None and team.has_peers:
+    if participants is not None and participants.has_peers:
         title = f"shards ({placements}) on {mesh._title}"
-        told = {rank: iter(its) for rank, its in _shared(team, title, specs).items()}
+        told = {rank: iter(its) for rank, its in _shared(participants, title, specs).items()}
         held = tuple(next(told[rank]) for rank in mesh._grid.ranks)
     spec: ShardSpec | None = mesh._cache.get((placements, held))
     if spec is None:
@@ -162,10 +170,12 @@ def _found(
     return spec
 
 
-def _shared(team: Participants, title: str, specs: list[TensorSpec]) -> dict[int, _Held]:
+def _shared(
+    participants: Participants, title: str, specs: Sequence[TensorSpec]
+) -> dict[int, _Held]:
     """The shapes and dtypes that each rank has."""
     ours = json.dumps([[spec.shape, spec.dtype.name] for spec in specs])
-    return {rank: _read_held(text) for rank, text in team.agree(title, text=ours).items()}
+    return {rank: _read_held(text) for rank, text in participants.agree(title, text=ours).items()}
 
 
 @lru_cache(maxsize=1024)
@@ -185,8 +195,8 @@ def constant(value: Any, spec: ShardSpec) -> ShardedTensor:
     """
     if not isinstance(spec, ShardSpec):
         raise UnsupportedError(f"spec must be a ShardSpec, but is {spec!r}.")
-    mesh, team = spec.mesh, team_of([spec.mesh])
-    with refusals(team):
+    mesh, participants = spec.mesh, participants_of([spec.mesh])
+    with errors_reach(participants):
         array = _as_array(value, spec.dtype)
         try:
             whole = np.broadcast_to(array, spec.shape)
@@ -194,15 +204,15 @@ def constant(value: Any, spec: ShardSpec) -> ShardedTensor:
             raise MismatchError(
                 f"the value has shape {array.shape}, which does not broadcast to {spec.shape}."
             ) from None
-    if team is None:
+    if participants is None:
         return _from_copies(whole, Mesh._around(registry.describe(whole).device), spec)
-    team.agree(f"a constant {spec._head} on {mesh._title}")
-    return _from_copies(whole, mesh._firsts, spec, team.world.device)
+    participants.agree(f"a constant {spec._head} on {mesh._title}")
+    return _from_copies(whole, mesh._firsts, spec, participants.world.device)
 
 
 def _as_array(value: Any, dtype: DType) -> Array:
     if hasattr(value, "shape"):
-        spec = describe(value, "the value")
+        spec = describe_tensor(value, "the value")
         if spec.needs_gradient or spec.traced:
             raise GradientError("the value is being differentiated or traced. Use distribute.")
         array = registry.catalog.backends[spec.device.backend].to_host(value)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from collectives.core.dtypes import Array
-from collectives.core.exchange import Box
+from collectives.core.exchange import Box, extents
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Sizes
 from collectives.core.rules import split_sizes
@@ -172,11 +172,3 @@ class Layout:
 def _volumes(starts: Array, stops: Array) -> Array:
     volumes: Array = np.maximum(stops - starts, 0).prod(axis=1)
     return volumes
-
-
-def extents(box: Box) -> Shape:
-    return tuple(stop - start for start, stop in box)
-
-
-def volume(box: Box) -> int:
-    return math.prod(extents(box))

@@ -8,7 +8,6 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,30 +24,13 @@ Deliveries = Iterator[tuple[tuple[Piece, ...], Piece]]  # the sources of each pi
 _IDEMPOTENT = frozenset(ReduceOp) - {ReduceOp.SUM, ReduceOp.PROD, ReduceOp.XOR}
 
 
-class Route(NamedTuple):
-    """A rank's part of an exchange whose arrays are positions. `fill` goes where no piece does."""
-
-    exchange: Exchange
-    source_ranks: tuple[int, ...]
-    target_ranks: tuple[int, ...]
-    fill: Array | None = None
-
-    def reversed(self) -> "Route":
-        """The adjoint: each piece goes back, and pieces that were copies of one are summed."""
-        dtype, _, sources, targets, forward = self.exchange
-        transfers = tuple(Transfer(each.targets, each.sources) for each in forward)
-        op = ReduceOp.SUM if any(len(each.sources) > 1 for each in transfers) else None
-        exchange = Exchange(dtype, op, targets, sources, transfers)
-        return Route(exchange, self.target_ranks, self.source_ranks, np.zeros((), dtype))
-
-
-def route(step: Transition, dtype: DType, here: int, turn: int) -> Route:
+def lower_step(step: Transition, dtype: DType, here: int, turn: int) -> Exchange:
     """The part of rank `here`. Each `turn` starts with another of the replicas that could send."""
     before, after, op, fill = step.before, step.after, None, None
     if step.operation == "to_partial":
         deliveries, fill = _padded(before, after, here), _identity(after.op, dtype)
     elif step.operation in REDUCTIONS and before.op:
-        deliveries, op = _folded(step, here), fold_for(before.op, dtype)
+        deliveries, op = _reduced(step, here), fold_for(before.op, dtype)
     else:
         deliveries = _copied(before, after, here, turn)
     receiving = defaultdict(list)
@@ -56,8 +38,8 @@ def route(step: Transition, dtype: DType, here: int, turn: int) -> Route:
         if all(start < stop for start, stop in target.box):
             receiving[sources].append(target)
     transfers = tuple(Transfer(sources, tuple(to)) for sources, to in receiving.items())
-    exchange = Exchange(dtype, op, before.shapes, after.shapes, transfers)
-    return Route(exchange, before.grid.ranks, after.grid.ranks, fill)
+    ranks = before.grid.ranks, after.grid.ranks
+    return Exchange(dtype, op, before.shapes, after.shapes, transfers, *ranks, fill)
 
 
 def _copied(before: Layout, after: Layout, here: int, turn: int) -> Deliveries:
@@ -117,7 +99,7 @@ def _cells(layout: Layout, box: Box) -> Iterator[Box]:
     return product(*spans)
 
 
-def _folded(step: Transition, here: int) -> Deliveries:
+def _reduced(step: Transition, here: int) -> Deliveries:
     held, ours = step.before.boxes, set(step.before.grid.held_by(here))
     for line in step.before.grid.lines(step.axes).tolist():
         for position in () if ours.isdisjoint(line) else line:

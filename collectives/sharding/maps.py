@@ -9,7 +9,7 @@ from collectives.core.numbers import PYTHON
 from collectives.plugins.registry import registry
 from collectives.sharding.creation import distribute, from_shards
 from collectives.sharding.mesh import Mesh
-from collectives.sharding.participants import check_usable, refusals, team_of
+from collectives.sharding.participants import check_usable, errors_reach, participants_of
 from collectives.sharding.placements import PlacementsLike
 from collectives.sharding.spec import ShardSpec
 from collectives.sharding.tensor import ShardedTensor
@@ -42,8 +42,8 @@ def local_map(
             return None
         wanted = [None] * len(args) if in_placements is None else in_placements
         inputs = [*map(_placed, args, _one_each("local_map", wanted, len(args), "arguments"))]
-        with refusals(team := team_of([mesh])):
-            if team and team.has_peers:
+        with errors_reach(participants := participants_of([mesh])):
+            if participants and participants.has_peers:
                 _refuse_plain_gradients([*enumerate(args), *kwargs.items()])
             results = [
                 fn(*(_at(k, arg) for arg in inputs), **{n: _at(k, v) for n, v in kwargs.items()})
@@ -68,7 +68,7 @@ def global_map(fn: Callable[..., Any], out_placements: Declared) -> Callable[...
         if not mesh.positions:
             return None
         inputs, options = [*map(_whole, args)], {k: _whole(kwargs[k]) for k in sorted(kwargs)}
-        with refusals(team_of([mesh])):
+        with errors_reach(participants_of([mesh])):
             result = fn(*inputs, **options)
             columns = _by_result("global_map", [result], out_placements)
         return _like(result, [distribute(x, mesh, its) for (x,), its in columns])
@@ -145,7 +145,7 @@ def _placed(argument: Any, placements: PlacementsLike | None) -> Any:
             f"{type(argument).__name__}. Distribute it, or declare it as None."
         )
     spec = argument.spec
-    with refusals(team_of([spec.mesh])):
+    with errors_reach(participants_of([spec.mesh])):
         wanted = ShardSpec(spec.shape, spec.dtype, spec.mesh, placements)
     return argument if wanted == spec else argument.redistribute(wanted.placements)
 

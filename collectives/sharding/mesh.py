@@ -12,7 +12,7 @@ import numpy as np
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int, parse_list
 from collectives.core.specs import Device, Shape
-from collectives.groups import Group
+from collectives.groups.group import Group, kept_subgroup
 from collectives.plugins.devices import parse_device
 from collectives.runtime.cache import BoundedCache
 from collectives.sharding.layout import Axes, Grid
@@ -203,7 +203,7 @@ class Mesh:
                 f"this rank's positions lie on lines of different ranks, {sorted(groups)}, so it "
                 "has no one subgroup there. Make the one that you mean with new_group."
             )
-        return self.group._among(groups.pop()) if groups else None
+        return kept_subgroup(self.group, groups.pop()) if groups else None
 
     def _axes(self, axes: Sequence[int | str]) -> Axes:
         indices = tuple(map(self.axis, axes)) or tuple(range(len(self.shape)))

@@ -1,23 +1,19 @@
 """The ranks that take part in a call on meshes, and what they tell each other."""
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from weakref import WeakKeyDictionary
+from typing import NoReturn
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import ArgumentError, GradientError, MismatchError, PeerError
-from collectives.groups import Group
+from collectives.groups.algorithms.all_to_all_v import AllToAllV
+from collectives.groups.communicator import Communicator
+from collectives.groups.group import Group, communicator_of, kept_subgroup
 from collectives.groups.handshake.compare import who_has_what
 from collectives.sharding.layout import Grid
 from collectives.sharding.mesh import Mesh
-
-# A piece that is not dense is packed this much at a time, which bounds memory and stays in cache.
-BUCKET_BYTES = 1 << 20
-
-_exchanges: WeakKeyDictionary[Group, Iterator[int]] = WeakKeyDictionary()
 
 
 class Participants:
@@ -32,7 +28,11 @@ class Participants:
     @property
     def group(self) -> Group:
         # It may wait for peers, so no cached_property: Python 3.11 has one lock for all instances.
-        return self.world._among(self.ranks)
+        return kept_subgroup(self.world, self.ranks)
+
+    @property
+    def communicator(self) -> Communicator:
+        return communicator_of(self.group)
 
     def agree(self, title: str, needs: str = "", text: str = "") -> dict[int, str]:
         """Each rank's `text`, if all give one title and need the same gradients.
@@ -41,57 +41,49 @@ class Participants:
         """
         if not self.has_peers:
             return {self.here: text}
-        ours = _digest(title), _digest(needs)
-        notes = self._poll((*ours, *text.encode()))
-        if any(note[0] != ours[0] for note in notes):
+        gathered = self._gather((_digest(title), _digest(needs), *text.encode()))
+        self._compare(gathered, title, needs)
+        return {rank: bytes(each[2:]).decode() for rank, each in zip(self.ranks, gathered)}
+
+    def exchange(self, part: AllToAllV, arrays: Sequence[Array], title: str, needs: str) -> None:
+        """Send and receive this rank's part, after one handshake, which also counts the rounds."""
+        communicator, ours = self.communicator, (_digest(title), _digest(needs), part.rounds)
+
+        def in_turn() -> list[tuple[int, ...]]:
+            gathered = communicator.all_gather_ints("redistribute", lambda: ours, in_turn=True)
+            if all(each[:2] == ours[:2] for each in gathered):
+                rounds = max(each[-1] for each in gathered)
+                communicator.guarded(lambda: part.run(arrays, rounds, communicator.timeout))
+            return gathered
+
+        self._compare(communicator.queues.collectives.run(in_turn), title, needs)
+
+    def _compare(self, gathered: list[tuple[int, ...]], title: str, needs: str) -> None:
+        if len({each[0] for each in gathered}) > 1:
             raise MismatchError(
                 f"{self._who_has(self._first_difference(title), 'asked for')}. Every rank must "
                 "make the same calls, in the same order, with the same meshes and placements."
             )
-        if any(note[1] != ours[1] for note in notes):
+        if len({each[1] for each in gathered}) > 1:
             needs = self._first_difference(needs or "no gradient")
             raise GradientError(
                 f"{self._who_has(needs, 'needed')}. Every rank must take part in backward, or "
                 "none. Use detach() or torch.no_grad() if no gradient is wanted."
             )
-        return {rank: bytes(note[2:]).decode() for rank, note in zip(self.ranks, notes)}
 
     def _first_difference(self, text: str) -> str:
         """This rank's line at the first place where the ranks' texts differ."""
         lines = [*text.split("\n"), "nothing more"]
-        by_line = zip(*self._poll(list(map(_digest, lines))))
+        by_line = zip(*self._gather(list(map(_digest, lines))))
         return next((line for line, row in zip(lines, by_line) if len(set(row)) > 1), text)
 
     def _who_has(self, ours: str, verb: str) -> str:
-        told = who_has_what([bytes(note).decode() for note in self._poll(ours.encode())], verb)
+        told = who_has_what([bytes(each).decode() for each in self._gather(ours.encode())], verb)
         whole = len(self.ranks) == self.world.size
         return told if whole else f"among the ranks {list(self.ranks)}, counted from 0, {told}"
 
-    def _poll(self, values: Sequence[int]) -> list[Sequence[int]]:
-        return [note.values for note in self.group._poll("redistribute", lambda: values)]
-
-    def number_exchange(self) -> int:
-        """A number that is the same on every rank, for the backward pass to compare."""
-        return next(_exchanges.setdefault(self.group, itertools.count(1)))
-
-    def trade(self, sends: Mapping[int, list[Array]], receives: Mapping[int, list[Array]]) -> None:
-        """Send arrays to some ranks and fill arrays from some, where both ends know the shapes."""
-        self.group._trade(self._bucketed(sends), self._bucketed(receives))
-
-    def _bucketed(self, by_rank: Mapping[int, list[Array]]) -> dict[int, list[Array]]:
-        return {
-            self.ranks.index(rank): [part for array in arrays for part in _buckets(array)]
-            for rank, arrays in by_rank.items()
-        }
-
-
-def _buckets(array: Array) -> list[Array]:
-    if array.nbytes <= BUCKET_BYTES:
-        return [array]
-    rows = BUCKET_BYTES * len(array) // array.nbytes
-    if rows == 0:
-        return [part for row in array for part in _buckets(row)]
-    return [array[start : start + rows] for start in range(0, len(array), rows)]
+    def _gather(self, values: Sequence[int]) -> list[tuple[int, ...]]:
+        return self.communicator.all_gather_ints("redistribute", lambda: values)
 
 
 @lru_cache(maxsize=1024)
@@ -105,7 +97,7 @@ def check_usable(mesh: Mesh) -> None:
         raise ArgumentError(f"{mesh} serves for planning alone. Give it {needs} to hold tensors.")
 
 
-def team_of(meshes: Iterable[Mesh]) -> Participants | None:
+def participants_of(meshes: Iterable[Mesh]) -> Participants | None:
     """The ranks of these meshes, or None if they are of one process."""
     distinct = list({id(mesh): mesh for mesh in meshes}.values())
     if not distinct:
@@ -125,13 +117,18 @@ def team_of(meshes: Iterable[Mesh]) -> Participants | None:
     )
 
 
+def fail_all(ranks: Participants | None, error: Exception) -> NoReturn:
+    """Raise `error` here, and on the other ranks in their next collective."""
+    # What a collective has raised, the others have met already.
+    if ranks and ranks.has_peers and not isinstance(error, PeerError):
+        ranks.communicator.fail_call(error)
+    raise error
+
+
 @contextmanager
-def refusals(team: Participants | None) -> Iterator[None]:
-    """An error in the block is also raised on the team's other ranks, in their next collective."""
+def errors_reach(ranks: Participants | None) -> Iterator[None]:
+    """An error in the block is raised on all these ranks."""
     try:
         yield
     except Exception as error:
-        # What a collective in the block raised, the others have met already.
-        if team and team.has_peers and not isinstance(error, PeerError):
-            team.group._refuse(error)
-        raise
+        fail_all(ranks, error)

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from collectives.core.errors import ArgumentError, MismatchError, UnsupportedError
-from collectives.core.specs import Tensor
+from collectives.core.specs import Tensor, Tree
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
-from collectives.runtime.entry import entry_point
+from collectives.runtime.runner import entry_point
 from collectives.runtime.tracing import table
 from collectives.runtime.trees import Path, flatten, match, path_text, paths_of, unflatten
-from collectives.sharding.checks import Checked, check_call
-from collectives.sharding.executor import Executor
 from collectives.sharding.moves import Move, plan_move
-from collectives.sharding.participants import refusals
+from collectives.sharding.participants import errors_reach
 from collectives.sharding.planner import REDUCTIONS, Transition, peak_elements
 from collectives.sharding.spec import ShardSpec
+from collectives.sharding.steps import MeshPlanner
 from collectives.sharding.tensor import ShardedTensor
 
 
@@ -90,11 +90,11 @@ class Redistribution:
         return f"<Redistribution of {len(self.steps)} steps and {self.bytes_moved:,} bytes>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_executor"}
+        return {name: value for name, value in vars(self).items() if name != "_planner"}
 
     @cached_property
-    def _executor(self) -> Executor:
-        return Executor(self._moves)
+    def _planner(self) -> MeshPlanner:
+        return MeshPlanner(self._moves)
 
     @entry_point
     def redistribute(self, x: Any, out: Any = None, *, ops: CollectiveOps = dispatch) -> Any:
@@ -104,27 +104,29 @@ class Redistribution:
         held here. A None in `out` asks for new memory. The result is `out` if that has a place for
         everything, and otherwise sharded tensors. `ops` runs the collectives within one process.
         """
-        executor = self._executor
+        planner, outs = self._planner, None
         if out is None and isinstance(x, ShardedTensor) and self._paths == [()]:
             source, target, _, _ = self._moves[0]
-            same = x.mesh is source.mesh and x._spec and x._spec._head == source._head
-            if same and (shards := executor.rerun(x._shards, ops)):
-                return ShardedTensor._of(target, shards)
-        with refusals(executor.peers):
-            checked = self._check(x, out)
-        results = executor.run(checked, ops)
-        if checked.outs and all(entry is not None for its in checked.outs for entry in its):
+            if x.mesh is source.mesh and x._spec and x._spec._head == source._head:
+                return ShardedTensor._of(target, planner.call(x._shards, None, ops))
+        with errors_reach(planner.peers):
+            shards = self._shards(x)
+            if out is not None:
+                outs = [*chain(*self._entries(out, "out", [move.target for move in self._moves]))]
+        given = [entry is not None for entry in outs or ()]
+        results = planner.call(shards, outs if any(given) else None, ops)
+        if any(given) and all(given):
             return out
         tensors = {
-            path: ShardedTensor._of(move.target, shards)
-            for path, move, shards in zip(self._paths, self._moves, results)
+            path: ShardedTensor._of(move.target, results[its.start : its.stop])
+            for path, move, its in zip(self._paths, self._moves, planner.writes)
         }
         return unflatten(self._structure, [tensors[at] for at in paths_of(self._structure).leaves])
 
     __call__ = redistribute
     del redistribute  # the name is for errors
 
-    def _check(self, x: Any, out: Any) -> Checked:
+    def _shards(self, x: Tree) -> list[Tensor]:
         shards = self._entries(x, "x", [move.source for move in self._moves])
         for move, held in zip(self._moves, shards):
             if any(shard is None for shard in held):
@@ -132,9 +134,7 @@ class Redistribution:
                     f"x{move.path} lacks a shard, but this rank holds the positions "
                     f"{move.source.mesh.positions} of {move.source.mesh}. Pass their shards."
                 )
-        targets = [move.target for move in self._moves]
-        outs = None if out is None else self._entries(out, "out", targets)
-        return check_call(self._moves, shards, outs)
+        return list(chain(*shards))
 
     def _entries(self, tree: Any, name: str, specs: list[ShardSpec]) -> list[Sequence[Tensor]]:
         """For each leaf, a tensor or None for each position that is held here."""

@@ -9,14 +9,14 @@ from collectives.core.specs import Shape, Tensor
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
-from collectives.runtime.entry import entry_point
-from collectives.sharding.checks import check_call
-from collectives.sharding.executor import Executor
+from collectives.runtime.autograd import with_zero_gradient
+from collectives.runtime.runner import entry_point
 from collectives.sharding.mesh import Mesh, check_mesh
 from collectives.sharding.moves import plan_move
-from collectives.sharding.participants import check_usable, refusals, team_of
+from collectives.sharding.participants import check_usable, errors_reach, fail_all, participants_of
 from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
+from collectives.sharding.steps import MeshPlanner
 
 
 class ShardedTensor:
@@ -110,46 +110,40 @@ class ShardedTensor:
         if mesh.positions == (0,) or not registry.describe(whole).needs_gradient:
             return whole
         # Rank by rank, the gradients of replicas add up. So only the first rank's goes back.
-        return _with_zero_gradient(whole, whole)
+        return with_zero_gradient(whole, whole)
 
     def _moved(self, placements: Any, mesh: Mesh, ops: CollectiveOps) -> "ShardedTensor":
         source = self._spec if mesh is self.mesh else self._spec_for(mesh)
         if source is None:
             return self._elsewhere(mesh, placements)
         try:
-            executor = self._executor(source, placements, mesh)
-        except Exception:
-            with refusals(team_of((self.mesh, mesh))):
-                raise
-        shards = executor.rerun(self._shards, ops)
-        if shards is None:
-            with refusals(executor.peers):
-                checked = check_call(executor.moves, [self._shards])
-            (shards,) = executor.run(checked, ops)
-        return self._of(executor.moves[0].target, shards)
+            planner = self._planner(source, placements, mesh)
+        except Exception as error:
+            fail_all(participants_of((self.mesh, mesh)), error)
+        return self._of(planner.moves[0].target, planner.call(self._shards, None, ops))
 
-    def _executor(self, source: ShardSpec, placements: Any, mesh: Mesh) -> Executor:
+    def _planner(self, source: ShardSpec, placements: Any, mesh: Mesh) -> MeshPlanner:
         wanted = placements if type(placements) is str else Placements(placements)
         key = (source._head, wanted, mesh._text)
-        executor: Executor | None = self.mesh._cache.get(key)
-        if executor is None:
+        planner: MeshPlanner | None = self.mesh._cache.get(key)
+        if planner is None:
             target = ShardSpec(source.shape, source.dtype, mesh, wanted)
-            executor = Executor([plan_move(source, target)])
-            self.mesh._cache.put(key, executor, weight=self.mesh.size + mesh.size)
-        return executor
+            planner = MeshPlanner([plan_move(source, target)])
+            self.mesh._cache.put(key, planner, weight=self.mesh.size + mesh.size)
+        return planner
 
     def _spec_for(self, other: Mesh) -> ShardSpec | None:
         """Its spec, which the holders tell the ranks that only the other mesh has."""
         if not isinstance(other, Mesh):
-            with refusals(team_of([self.mesh])):
+            with errors_reach(participants_of([self.mesh])):
                 check_mesh(other)
-        team = team_of((self.mesh, other))
-        if team is None or not team.takes_part:
+        participants = participants_of((self.mesh, other))
+        if participants is None or not participants.takes_part:
             return self._spec
-        if set(team.ranks) == set(self.mesh._grid.ranks):
+        if set(participants.ranks) == set(self.mesh._grid.ranks):
             return self._spec
         title = f"a move from {self.mesh._title} to {other._title}"
-        told = team.agree(title, text=self.spec._head if self.mesh.positions else "")
+        told = participants.agree(title, text=self.spec._head if self.mesh.positions else "")
         if self.mesh.positions:
             return self._spec
         # Its own spec, if it has one, lacks any uneven sizes that the holders found.
@@ -157,16 +151,3 @@ class ShardedTensor:
         if self._spec and (self.shape, self.dtype) != (theirs.shape, theirs.dtype):
             return self._spec  # which the holders will object to
         return ShardSpec(theirs.shape, theirs.dtype, self.mesh, theirs.placements)
-
-
-def _with_zero_gradient(value: Tensor, source: Tensor) -> Tensor:
-    """`value`, tied to `source` so that backward passes of any order reach it, with zeros."""
-    spec = registry.describe(source)
-    backend = registry.catalog.backends[spec.device.backend]
-    local, autograd = backend.local, backend.autograd
-    assert local and autograd
-
-    def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
-        return [_with_zero_gradient(local.zeros(spec), gradients[0])]
-
-    return autograd.attach([source], lambda: [value], backward, [])[0]

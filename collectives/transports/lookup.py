@@ -1,6 +1,7 @@
 """Finds transports, without waking the plugins that offer them."""
 
 import contextlib
+from functools import cache
 
 from collectives.core.errors import ArgumentError
 from collectives.plugins.registry import registry
@@ -30,3 +31,9 @@ def find_transport(name: object) -> Transport:
         f"transport is {name!r}, but must be one of {names}, or 'threads' in launch."
         + registry.failures()
     )
+
+
+@cache
+def stays_on_devices(name: str) -> bool:
+    """Whether the transport of this name has collectives that run on accelerators."""
+    return any(each.name == name and each.on_devices for each in known_transports())

@@ -9,7 +9,7 @@ from collectives.core.dtypes import Array, DType
 from collectives.core.errors import PeerError
 from collectives.core.reductions import ReduceOp
 
-MAGIC = b"COLL" + (1).to_bytes(3, "little")  # the last bytes are the format's version
+MAGIC = b"COLL" + (2).to_bytes(3, "little")  # the last bytes are the format's version
 
 # (bytes to send, own term, result, the longer of the two ranks' results, timeout)
 PairFold: TypeAlias = Callable[[Array, Array, Array, int, float | None], None]

@@ -251,7 +251,7 @@ def test_a_call_that_meets_the_link_closed_by_another_blames_the_first_cause(tra
             return None
         if world.rank == 1:
             return error_of(lambda: world.recv(0), PeerError)
-        link, entered, failed = world._link, threading.Event(), threading.Event()
+        link, entered, failed = world._communicator.link, threading.Event(), threading.Event()
         exchange = link.exchange
 
         def held_back(sends, receives, *arguments, **options):

@@ -13,7 +13,8 @@ import collectives
 from collectives import Declined, Group, Link, PeerError, PluginError, RouteError, Transport
 from collectives.core.request import Request
 from collectives.groups.handshake import frames, headers
-from collectives.groups.handshake.offers import CallOptions, Offer, survey
+from collectives.groups.handshake.descriptions import Descriptions
+from collectives.runtime.invocation import CallOptions
 from collectives.testing import oracle
 from collectives.transports import wire
 from collectives.transports.threads import Hub, ThreadLink
@@ -66,9 +67,9 @@ def test_a_repeated_small_call_is_one_exchange():
             world.barrier,
         ):
             call()
-            before = world._link.exchanges
+            before = world._communicator.link.exchanges
             call()
-            counts.append(world._link.exchanges - before)
+            counts.append(world._communicator.link.exchanges - before)
         return counts
 
     assert run(count, 3) == [[1] * 5] * 3
@@ -79,7 +80,7 @@ def test_a_large_all_reduce_sends_at_most_twice_its_payload(size):
     def sent(world):
         xs = members(world, 250_000)
         assert_same(world.all_reduce(xs[world.rank]), oracle.fold(xs))
-        return world._link.sent
+        return world._communicator.link.sent
 
     assert max(run(sent, size)) < 2 * 10**6
 
@@ -131,15 +132,15 @@ def _frame(header, stamp=frames.NO_PLAN, lengths=None):
 
 
 def _header():
-    _, specs, structure = survey({"a": [np.ones(2)], "b": 1}, "x")
-    request = Request("all_reduce", op=collectives.ReduceOp.SUM)
-    return Offer(CallOptions(request), True, specs, structure, (), specs[0].device).header
+    options = CallOptions(Request("all_reduce", op=collectives.ReduceOp.SUM))
+    tree, device = {"a": [np.ones(2)], "b": 1}, collectives.Device("numpy")
+    return Descriptions(0, 2).describe(options, tree, None, device)[1].header
 
 
 @pytest.mark.parametrize(
     ("frame", "words"),
     [
-        (_frame(b"[]", b"COLL\2".ljust(24, b"\0")), "another format"),
+        (_frame(b"[]", b"COLL\1".ljust(24, b"\0")), "another format"),
         (_frame(b"", lengths=(2**31, 0, 0)), "out of range"),
         (_frame(b"", lengths=(0, 100, 4090)), "out of range"),
         (_frame(b"\x80\x04N."), "malformed header"),
@@ -154,8 +155,8 @@ def test_a_malformed_frame_is_the_senders_fault(frame, words):
     def check(world):
         if world.is_main:
             return error_of(lambda: world.all_reduce(1), PeerError)
-        world._link.frame().data[: len(frame)] = frame
-        return world._link.share(len(frame), DEADLINE)
+        world._communicator.link.frame().data[: len(frame)] = frame
+        return world._communicator.link.share(len(frame), DEADLINE)
 
     error, _ = run(check, 2)
     assert error.ranks == (1,) and words in str(error)

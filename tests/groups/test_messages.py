@@ -145,6 +145,11 @@ def test_a_new_tag_at_every_step_leaves_nothing_behind():
                 else world.recv(0, step, async_op=True)
             )
             assert call.result(DEADLINE) == (None if world.is_main else step)
-        wait_until(lambda: not world._lanes._of_messages and not world._lanes.unheard)
+        wait_until(
+            lambda: (
+                not world._communicator.queues._of_messages
+                and not world._communicator.queues.unheard
+            )
+        )
 
     collectives.launch(run, 2, timeout=DEADLINE)

@@ -7,7 +7,7 @@ import pytest
 
 import collectives
 from collectives.testing import oracle
-from tests.groups.ranks import LARGE, MIXED, SMALL, assert_same, error_of, members, values
+from tests.groups.ranks import LARGE, MIXED, SMALL, assert_same, members, values
 
 
 def check_every_operation(world, shape, dtype="float32", dim=0, device="numpy", op="sum"):
@@ -88,7 +88,10 @@ def test_dtypes_and_reductions(ranks, size, dtype):
 
 def test_every_length_around_the_edges_of_frames_and_rounds(ranks):
     def check(world):
-        for edge in (world._link.frame_bytes - 256, world._link.round_bytes):
+        for edge in (
+            world._communicator.link.frame_bytes - 256,
+            world._communicator.link.round_bytes,
+        ):
             for length in range(edge - 192, edge + 193, 48):
                 xs = members(world, length + 1, "uint8")
                 assert_same(world.all_reduce(xs[world.rank], "xor"), oracle.fold(xs, "xor"))
@@ -269,18 +272,18 @@ def test_a_trace_counts_the_bytes_received(ranks):
     ]
 
 
-def test_trading_arrays_of_known_sizes(ranks):
-    def pieces(sender, receiver):
-        shapes = [(3, 2), (0, 2), (5, 1), (receiver * 200_000, 2), (sender + 1, 1)]
-        return [values(sender + 7 * receiver, shape) for shape in shapes]
+def test_a_ragged_exchange_of_strided_pieces(ranks):
+    shapes = [(3, 2), (0, 2), (5, 1), (400_001, 4), (2, 3)]
 
     def check(world):
-        peers = [peer for peer in range(3) if peer != world.rank]
-        expected = {peer: pieces(peer, world.rank) for peer in peers}
-        receives = {p: [np.empty(a.shape, "f4", order="F") for a in expected[p]] for p in peers}
-        world._trade({peer: pieces(world.rank, peer) for peer in peers}, receives)
-        for peer in peers:
-            assert all(map(np.array_equal, receives[peer], expected[peer]))
-        error_of(lambda: world._trade({}, receives), collectives.MismatchError)
+        mesh = collectives.Mesh(3, group=world)
+        other = collectives.Mesh(3, group=world, ranks=[2, 0, 1])
+        wholes = [values(7, shape) for shape in shapes]
+        x = [collectives.distribute(whole, mesh, "S[0]") for whole in wholes]
+        targets = [collectives.ShardSpec(shape, "f4", other, "S[1]") for shape in shapes]
+        out = [np.empty(spec.shard_shape(), "f4", order="F") for spec in targets]
+        collectives.plan_redistribute(x, targets)(x, out=out)
+        for result, whole, spec in zip(out, wholes, targets):
+            assert_same(result, whole[spec.slices()])
 
     ranks(3).run(check)

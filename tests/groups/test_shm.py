@@ -145,7 +145,7 @@ def test_a_platform_without_it_says_so(tmp_path, monkeypatch):
 @pytest.mark.parametrize("entry", [(0, 9), (2**32 - 4, 8)])
 def test_offsets_and_lengths_in_a_segment_are_checked(tmp_path, entry):
     def run(world):
-        link = world._link
+        link = world._communicator.link
         if world.is_main:
             return error_of(lambda: link.borrow([], [(1, np.empty(8, "u1"))], DEADLINE), PeerError)
         directory = link._segment.directories[link._round & 1][1]

@@ -5,6 +5,7 @@ import numpy as np
 
 import collectives
 from collectives import ArgumentError, PeerError
+from collectives.groups.group import kept_subgroup
 from tests.groups.ranks import DEADLINE, assert_usable, error_of
 
 
@@ -72,11 +73,11 @@ def test_members_can_make_a_subgroup_without_the_others(ranks):
     def check(world):
         if world.rank == 1:
             return None
-        assert world._among((2, 0)) is world._among((2, 0))
+        assert kept_subgroup(world, (2, 0)) is kept_subgroup(world, (2, 0))
         before, world.timeout = world.timeout, 77
-        assert world._among((2, 0)).timeout == 77
+        assert kept_subgroup(world, (2, 0)).timeout == 77
         world.timeout = before
-        return world._among((2, 0)).broadcast(world.rank)
+        return kept_subgroup(world, (2, 0)).broadcast(world.rank)
 
     assert ranks(3).run(check) == [2, None, 2]
 

@@ -13,9 +13,6 @@ from collectives_jax.backend import JaxBackend
 from collectives_jax.interop import from_jax, to_jax
 
 backend = JaxBackend()
-unwired = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="the runtime does not call Backend.inherit yet"
-)
 
 
 def state(x):
@@ -43,7 +40,7 @@ def test_inherit_changes_the_state_and_nothing_else(index):
     for was_weak, was_committed, weak, committed in itertools.product([False, True], repeat=4):
         result = array(1.5, index, weak=was_weak, committed=was_committed)
         assert backend.is_weak(result) is was_weak
-        got = backend.inherit(result, array(0.0, index, committed=committed), weak)
+        got = backend.inherit(result, [array(0.0, index, committed=committed)], weak)
         assert (state(got), state(result)) == ((weak, committed), (was_weak, was_committed))
         assert (got is result) == (state(got) == state(result))
         assert got.device == result.device
@@ -59,22 +56,22 @@ def test_inherit_changes_the_state_and_nothing_else(index):
 def test_inherit_from_no_array_or_a_donated_one():
     result, donated = array(1.0, weak=False, committed=True), array(0.0)
     donated.delete()
-    assert backend.inherit(result, None, False) is result
-    assert state(backend.inherit(result, None, True)) == (True, True)
-    assert state(backend.inherit(result, donated, False)) == (False, False)
+    assert backend.inherit(result, [], False) is result
+    assert state(backend.inherit(result, [], True)) == (True, True)
+    assert state(backend.inherit(result, [donated], False)) == (False, False)
 
 
 @pytest.mark.parametrize("spec", [(), ("x",)])
 def test_inherit_keeps_a_sharding(spec):
     result = on_two_devices(np.arange(4, dtype="float32"), *spec)
-    got = backend.inherit(result, result, True)
+    got = backend.inherit(result, [result], True)
     assert (state(got), got.sharding) == ((True, True), result.sharding)
     assert (got + 1).tolist() == [1, 2, 3, 4]
 
 
 def test_a_pooled_result_keeps_its_memory_through_inherit():
     ones = np.ones(1 << 16, "float32")
-    got = backend.inherit(collectives.to_device(ones, "jax:cpu:0"), array(0.0), True)
+    got = backend.inherit(collectives.to_device(ones, "jax:cpu:0"), [array(0.0)], True)
     for _ in range(3):
         collectives.to_device(2 * ones, "jax:cpu:0")
     np.testing.assert_array_equal(got, ones)
@@ -86,11 +83,11 @@ def test_inherit_under_transforms(transform, weak):
     constant, like = array(2.0, weak=not weak, committed=True), array(0.0)
 
     def function(x):
-        got, other = backend.inherit(x, x, weak), backend.inherit(constant, like, weak)
+        got, other = backend.inherit(x, [x], weak), backend.inherit(constant, [like], weak)
         assert backend.is_weak(got) is weak
-        assert backend.inherit(got, None, weak) is got
+        assert backend.inherit(got, [], weak) is got
         assert state(other) == (weak, False)
-        assert state(backend.inherit(constant, x, weak)) == (weak, True)
+        assert state(backend.inherit(constant, [x], weak)) == (weak, True)
         return (got * other).sum()
 
     expected = transform(lambda x: (x * constant).sum())(array(3.0))
@@ -103,20 +100,17 @@ def test_the_bridges_keep_a_weak_type(weak):
     assert [each.weak_type for each in (*x.shards, to_jax(x))] == [weak] * 3
 
 
-@unwired
 def test_a_mean_of_weak_scalars_yields_to_bfloat16():
     mean = dispatch.reduce([jnp.asarray(0.5), jnp.asarray(1.5)], "mean")
     assert (mean * jnp.ones(2, "bfloat16")).dtype == "bfloat16"
 
 
-@unwired
 def test_a_sum_with_an_uncommitted_scalar_meets_a_sharded_array():
     total, _ = dispatch.all_reduce([jnp.asarray(1), np.int32(1)])
     assert not total.committed
     assert (total + on_two_devices(jnp.arange(4), "x")).tolist() == [2, 3, 4, 5]
 
 
-@unwired
 @pytest.mark.parametrize("length", [4, 1 << 16])
 @pytest.mark.parametrize("engine", ["host", "device", "lax"])
 def test_lists(engine, length):
@@ -128,7 +122,6 @@ def test_lists(engine, length):
     assert list(map(state, ops.all_reduce(xs))) == [(False, False)] * 2
 
 
-@unwired
 def test_trees_numbers_and_casts():
     tree = {"weak": array(1.0), "strong": array(1.0, weak=False, committed=True)}
     total = dispatch.reduce([tree, tree])
@@ -140,14 +133,12 @@ def test_trees_numbers_and_casts():
         assert state(dispatch.reduce([jnp.asarray(1.0), 2.0])) == (True, False)
 
 
-@unwired
 def test_tracers():
     for options in ({}, {"deterministic": True}, {"weights": [1, 2]}):
         mean = jax.jit(lambda x, options=options: dispatch.reduce([x, x], "mean", **options))
         assert [mean(array(1.0, weak=weak)).weak_type for weak in (True, False)] == [True, False]
 
 
-@unwired
 @pytest.mark.parametrize("length", [4, 1 << 18])
 def test_groups(length):
     def run(world):
@@ -159,7 +150,6 @@ def test_groups(length):
     assert launch(run) == [[(True, main), (True, main), (False, False)] for main in (True, False)]
 
 
-@unwired
 def test_messages():
     def run(world):
         if world.is_main:
@@ -169,7 +159,6 @@ def test_messages():
     assert launch(run)[1] == [(True, True), (False, True)]
 
 
-@unwired
 def test_meshes():
     def states(mesh):
         x = collectives.from_shards([array(1.0, i) for i in mesh.positions], mesh, "S[0]")

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from collectives import CollectiveError, Dispatcher, MismatchError, dispatch
-from collectives.runtime import buckets, trees
+from collectives.lists import steps as buckets
+from collectives.runtime import trees
 from tests.support.calls import FOLDS, OPERATIONS, arguments, as_list, expected_results, receiving
 from tests.support.members import MIXES, assert_results, member, random_bits, random_values
 

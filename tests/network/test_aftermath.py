@@ -126,7 +126,11 @@ def test_a_call_that_another_thread_cuts_off_on_gloo_ends_after_the_last_write(o
     def receive(rank):
         from collectives_torch import gloo
 
-        link, write, out = state.world._link, gloo._write_farewell, np.zeros(LARGE, np.uint8)
+        link, write, out = (
+            state.world._communicator.link,
+            gloo._write_farewell,
+            np.zeros(LARGE, np.uint8),
+        )
         gloo._write_farewell = lambda failure: time.sleep(1) or write(failure)
         closer = threading.Timer(0.1, link.close)
         closer.start()
@@ -138,7 +142,7 @@ def test_a_call_that_another_thread_cuts_off_on_gloo_ends_after_the_last_write(o
 
     def send(rank):
         time.sleep(0.6)
-        state.world._link.exchange([(0, np.ones(LARGE, np.uint8))], [], 5, 1)
+        state.world._communicator.link.exchange([(0, np.ones(LARGE, np.uint8))], [], 5, 1)
 
     ranks = on_gloo(2)
     ranks.start(send, [1])

@@ -13,6 +13,7 @@ import pytest
 
 import collectives
 from collectives import MismatchError, PeerError
+from collectives.groups.group import kept_subgroup
 from tests.network.processes import PROMPTLY, blamed, finished, mpiexec, state
 
 SMALL, LARGE = 4, 4 << 20
@@ -102,7 +103,7 @@ def test_an_error_reaches_whoever_waits_for_a_non_blocking_call(joined):
 
 def test_a_member_that_never_asks_for_a_subgroup_is_named(joined):
     ranks = joined(3, timeout=1)
-    assert blamed(ranks.attempt(lambda rank: state.world._among((2, 0)), [0])) == [(2,)]
+    assert blamed(ranks.attempt(lambda rank: kept_subgroup(state.world, (2, 0)), [0])) == [(2,)]
 
 
 def test_a_failed_subgroup_leaves_the_world_usable(joined):
@@ -121,12 +122,12 @@ def test_a_failed_subgroup_leaves_the_world_usable(joined):
 def test_a_late_message_does_not_land_in_out_after_the_error(joined):
     def receive(rank):
         state.out = np.zeros(LARGE, np.uint8)
-        state.world._connection.in_step(
-            lambda: state.world._link.exchange([], [(1, state.out)], 0.3, 1)
+        state.world._communicator.guarded(
+            lambda: state.world._communicator.link.exchange([], [(1, state.out)], 0.3, 1)
         )
 
     def send(rank):
-        state.world._link.exchange([(0, np.ones(LARGE, np.uint8))], [], 5, 1)
+        state.world._communicator.link.exchange([(0, np.ones(LARGE, np.uint8))], [], 5, 1)
 
     ranks = joined(3)
     assert blamed(ranks.attempt(receive, [0])) == [(1,)]

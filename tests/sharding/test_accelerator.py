@@ -8,7 +8,7 @@ import pytest
 
 import collectives
 from collectives import Mesh, ShardSpec, plan_redistribute
-from collectives.sharding import executor
+from collectives.sharding import batching
 from tests.sharding.reference import all_placements, assert_holds, counting, on_ranks, shards_of
 from tests.support.accelerator import Accelerator
 
@@ -78,7 +78,7 @@ def test_into_device_tensors_on_other_ranks(local):
 
 
 def test_filling_device_tensors_never_holds_a_second_copy_of_the_tree(sim, monkeypatch):
-    monkeypatch.setattr(executor, "BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(batching, "BATCH_BYTES", 1 << 20)
     meshes = Mesh(1, ["numpy"]), Mesh(1, sim.devices()[:1])
     move = plan_redistribute(*([ShardSpec([1 << 20], "int8", each, "R")] * 32 for each in meshes))
     x = [np.full(1 << 20, k, np.int8) for k in range(32)]

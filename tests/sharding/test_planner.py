@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collectives import Mesh, Shard, ShardSpec, plan_redistribute
-from collectives.sharding import stages
-from collectives.sharding.lowering import route
+from collectives.sharding import steps
+from collectives.sharding.lowering import lower_step
 from collectives.sharding.moves import plan_move
 from tests.sharding import strategies
 from tests.sharding.reference import lacking
@@ -84,7 +84,7 @@ def test_between_meshes_targets_receive_just_what_they_lack(data, shape, first, 
 
 
 def test_a_large_mesh_is_planned_without_listing_its_pieces(monkeypatch):
-    monkeypatch.delattr(stages, "route")
+    monkeypatch.delattr(steps, "lower_step")
     move = plan((16, 16, 16), "S[0], S[0], S[0]", "S[2], S[1], S[1]", (4096, 4096, 4096))
     assert move.bytes_moved == 4096**3 - 4096**2
 
@@ -94,7 +94,7 @@ def test_a_rank_derives_only_its_own_pieces():
     ends = (ShardSpec((4096, 4096), "int8", mesh, Shard(dim)) for dim, mesh in enumerate(meshes))
     (step,) = plan_move(*ends).steps
     for rank in (5, 5000):
-        assert len(route(step, np.dtype("int8"), rank, 0).exchange.transfers) == 4096
+        assert len(lower_step(step, np.dtype("int8"), rank, 0).transfers) == 4096
 
 
 def test_plans_are_cached():

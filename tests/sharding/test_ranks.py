@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import collectives
 from collectives import Mesh, ShardSpec, distribute, from_shards, plan_redistribute
-from collectives.sharding.participants import Participants
 from collectives.transports.threads import ThreadLink
 from tests.sharding import strategies
 from tests.sharding.reference import (
@@ -132,18 +131,18 @@ def test_the_transport_carries_the_planned_bytes(source, target, monkeypatch):
 def test_sending_is_spread_over_the_replicas(
     rows, source, target, receivers, each_sends, monkeypatch
 ):
-    sent, trade = Counter(), Participants.trade
+    sent, exchange = Counter(), ThreadLink.exchange
 
-    def counted(team, sends, receives):
-        sent[team.here] += sum(array.nbytes for arrays in sends.values() for array in arrays)
-        return trade(team, sends, receives)
+    def counted(link, sends, *arguments):
+        sent[link.rank] += sum(array.nbytes for _, array in sends if array.size != link.frame_bytes)
+        return exchange(link, sends, *arguments)
 
     def run(world):
         first, second = (Mesh((2, 2), group=world, ranks=ranks) for ranks in (range(4), receivers))
         x = [distribute(counting((length, 8), "int8"), first, source) for length in rows]
         plan_redistribute(x, [ShardSpec(each.shape, "int8", second, target) for each in x])(x)
 
-    monkeypatch.setattr(Participants, "trade", counted)
+    monkeypatch.setattr(ThreadLink, "exchange", counted)
     on_ranks(run, max(receivers) + 1)
     assert +sent == dict.fromkeys(range(4), each_sends)
 

@@ -10,7 +10,8 @@ import torch
 
 import collectives
 from collectives import Mesh, ShardSpec, distribute, plan_redistribute
-from collectives.sharding import executor, team
+from collectives.sharding import batching, exchanges
+from collectives.sharding.participants import Participants
 from tests.sharding.reference import (
     assert_holds,
     counting,
@@ -52,8 +53,8 @@ def blank(spec, device="numpy"):
 @pytest.mark.parametrize("into", [False, True])
 @pytest.mark.parametrize("limit", [8, 1 << 20])
 def test_a_tree_moves_in_one_call(ranks, into, limit, monkeypatch):
-    monkeypatch.setattr(executor, "BATCH_BYTES", 12 * limit)
-    monkeypatch.setattr(team, "BUCKET_BYTES", limit)
+    monkeypatch.setattr(batching, "BATCH_BYTES", 12 * limit)
+    monkeypatch.setattr(exchanges, "PIECE_BYTES", limit)
 
     def run(world):
         first, second = (Mesh((2, 2), group=world, ranks=each) for each in ranks)
@@ -99,7 +100,7 @@ def test_leaves_may_go_to_different_meshes():
 
 @pytest.mark.parametrize(("source", "target"), [("S[0]", "S[1]"), ("P", "S[1]")])
 def test_memory_on_the_way_is_bounded(source, target, monkeypatch):
-    monkeypatch.setattr(executor, "BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(batching, "BATCH_BYTES", 1 << 20)
     shapes = [(4096, 2048)] if source != "P" else [(512, 512)] * 32  # 32 MiB
 
     def run(world):
@@ -159,7 +160,7 @@ def test_writing_live_parameters_is_seen_by_autograd():
         loss.backward()
 
 
-TIED = np.zeros(2, "f4")
+OVERLAPPING = np.zeros(3, "f4")
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,7 @@ TIED = np.zeros(2, "f4")
         (2, {"b": np.zeros(2, "f8")}, "its dtype is float64"),
         (2, {"b": np.broadcast_to(np.float32(0), 2)}, "read-only"),
         (2, {"b": torch.zeros(2, requires_grad=True)}, "no_grad"),
-        (2, {"a": TIED, "b": TIED}, "share memory"),
+        (2, {"a": OVERLAPPING[:2], "b": OVERLAPPING[1:]}, "share memory"),
         (2, {"c": np.zeros(2, "f4")}, r"out has a value at \['c'\], but the plan does not"),
         (2, {"b": {}}, r"the plan has a tensor at \['b'\], but out lacks it"),
         (0, {"b": None}, r"x at \['b'\] lacks a shard"),
@@ -229,8 +230,8 @@ def test_the_leaf_that_needs_a_gradient_on_one_rank_is_named():
 
 
 def test_a_sender_that_leaves_between_batches_is_named(monkeypatch):
-    def leave_after_one(self, sends, receives):
-        trade(self, sends, receives)
+    def leave_after_one(self, *arguments):
+        exchange(self, *arguments)
         if self.here == 0:
             self.world.close()
 
@@ -240,9 +241,9 @@ def test_a_sender_that_leaves_between_batches_is_named(monkeypatch):
             plan_redistribute(*ends)([np.ones(2, "f4")] * 2 if world.is_main else None)
         return caught.value
 
-    trade = team.Participants.trade
-    monkeypatch.setattr(executor, "BATCH_BYTES", 8)
-    monkeypatch.setattr(team.Participants, "trade", leave_after_one)
+    exchange = Participants.exchange
+    monkeypatch.setattr(batching, "BATCH_BYTES", 8)
+    monkeypatch.setattr(Participants, "exchange", leave_after_one)
     error = on_ranks(run, 2)[1]
     assert isinstance(error, collectives.PeerError) and error.ranks == (0,)
 

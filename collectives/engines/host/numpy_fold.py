@@ -41,8 +41,7 @@ def run_exchange(
 
 def _view(arrays: Sequence[Array], piece: Piece) -> Array:
     """The piece without its dims of length 1, but with at least one dim."""
-    index: Any = (*piece.slices, ...)
-    return np.atleast_1d(arrays[piece.array][index].squeeze())
+    return np.atleast_1d(arrays[piece.array][piece.index_in_array].squeeze())
 
 
 def _blocks(shape: Shape) -> Iterator[tuple[Any, ...]]:

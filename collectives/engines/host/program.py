@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from collectives.core.dtypes import Array, Kind, kind_of
-from collectives.core.exchange import Exchange
+from collectives.core.dtypes import Array, DType, Kind, kind_of
+from collectives.core.exchange import Exchange, Piece, Transfer, whole
 from collectives.core.reductions import ReduceOp
+from collectives.core.specs import Shape
 from collectives.core.weights import Weights
 from collectives.engines.host import numpy_fold
 from collectives.engines.host.cpus import cpu_quota
@@ -65,6 +66,16 @@ class Program:
             targets = [targets[i] for i in self._kernel_targets]
         factors, total = (weights.factors, weights.total) if weights else ((), 1.0)
         kernel.run(self._compiled, sources, targets, factors, total)
+
+
+@functools.lru_cache(maxsize=256)
+def whole_arrays(
+    dtype: DType, shape: Shape, op: ReduceOp | None, count: int, weighted: bool
+) -> Program:
+    """The reduction of `count` arrays of this shape into one, or with no `op`, a copy."""
+    pieces = tuple(Piece(i, whole(shape)) for i in range(count))
+    transfer = Transfer(pieces, pieces[:1])
+    return Program([Exchange(dtype, op, (shape,) * count, (shape,), (transfer,))], weighted)
 
 
 def _compile(exchange: Exchange, weighted: bool) -> Any:

@@ -1,1 +1,1 @@
-"""How the payload of an agreed call crosses the link, and where its results land."""
+"""How the payload of an agreed call crosses a link. Every algorithm works on host arrays."""

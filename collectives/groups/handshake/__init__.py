@@ -1,1 +1,1 @@
-"""How ranks find that they make the same call: each one's offer, its text, and the comparison."""
+"""The handshake, in which the ranks find that they make the same call, or what they differ in."""

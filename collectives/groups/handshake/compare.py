@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from collectives.core.call import Call, row_of
 from collectives.core.dtypes import Kind, kind_of
 from collectives.core.errors import GradientError, MismatchError, OutOfRangeError
+from collectives.core.numbers import PYTHON
 from collectives.core.operations import OPERATIONS
 from collectives.core.request import Request
 from collectives.core.rules import build_call
@@ -22,26 +23,41 @@ _ARGUMENTS = ("op", "root", "stack", "offset", "wrap", "dtype", "deterministic",
 
 
 class Agreement(NamedTuple):
-    """The call's leaves are in the order of `outline`, which is that of the first sender."""
+    """The call's leaves are in the order of `treespec`, which is that of the first sender."""
 
+    headers: Sequence[Header]
     request: Request
     call: Call
     senders: Sequence[int]  # the rank behind each source of a leaf
     positions: list[list[int]]  # for each sender and leaf, where that rank has it
-    outline: "WireTreeSpec | None"
+    treespec: "WireTreeSpec | None"
     differentiable: list[int]  # the leaves that a gradient flows through
+
+    @property
+    def weak(self) -> list[int]:
+        """The leaves whose results are weakly typed: all their tensors are, and none is cast."""
+        senders = [self.headers[sender] for sender in self.senders]
+        if self.request.dtype is not None or not any(header.weak for header in senders):
+            return []
+        found = []
+        for leaf, positions in enumerate(zip(*self.positions)):
+            pairs = zip(senders, positions)
+            weak = [at in its.weak for its, at in pairs if its.specs[at].device is not PYTHON]
+            found += [leaf] if weak and all(weak) else []
+        return found
 
     def where(self, leaf: int) -> str:
         """Words that place a leaf within its tree, or nothing for a plain tensor."""
-        return f" at {_path_of(self.outline)(leaf)}" if self.outline else ""
+        return f" at {_path_of(self.treespec)(leaf)}" if self.treespec else ""
 
 
 def agree(headers: Sequence[Header]) -> Agreement:
+    """Every rank gets the same result from the same headers, or raises the same error."""
     _compare_arguments(headers)
     request, size = headers[0].request, len(headers)
     row = OPERATIONS.get(request.operation)
     if row is None:  # no tensors, so the frames are all there is to it
-        return Agreement(request, Call("all_reduce", (), size), (), [], None, [])
+        return Agreement(headers, request, Call("all_reduce", (), size), (), [], None, [])
 
     if not 0 <= request.root < size:
         raise OutOfRangeError(f"root is {request.root}, but the ranks are 0 to {size - 1}.")
@@ -53,17 +69,17 @@ def agree(headers: Sequence[Header]) -> Agreement:
     request = first.request._replace(sizes=_sizes(headers, senders))
     if row.senders == "one":
         own = first.specs[0].device if first.specs else Device("numpy")
-        request = request._replace(devices=tuple(header.landing or own for header in headers))
-    path_of = _path_of(first.outline) if first.outline else None
+        request = request._replace(devices=tuple(header.device or own for header in headers))
+    path_of = _path_of(first.treespec) if first.treespec else None
     call = build_call(request, size, leaves, path_of, "rank")
-    agreement = Agreement(request, call, senders, positions, first.outline, [])
+    agreement = Agreement(headers, request, call, senders, positions, first.treespec, [])
     return agreement._replace(differentiable=_differentiable(agreement, headers))
 
 
-def _path_of(outline: "WireTreeSpec") -> Callable[[int], str]:
+def _path_of(treespec: "WireTreeSpec") -> Callable[[int], str]:
     from collectives.runtime.trees import path_text
 
-    return lambda leaf: path_text(outline.paths[leaf])
+    return lambda leaf: path_text(treespec.paths[leaf])
 
 
 def who_has_what(values: Sequence[str], verb: str = "passed") -> str:
@@ -82,9 +98,12 @@ def require_equal(values: Sequence[Any], say: Callable[[Any], str], verb: str = 
 
 
 def _compare_arguments(headers: Sequence[Header]) -> None:
-    if len({(h.request._replace(sizes=None), h.grad, h.backward) for h in headers}) == 1:
+    if len({(h.request._replace(sizes=None), *h[1:5]) for h in headers}) == 1:
         return
-    names = [h.request.operation + " in a backward pass" * h.backward for h in headers]
+    names = [
+        "explain on " * h.explain + h.request.operation + " in a backward pass" * h.backward
+        for h in headers
+    ]
     require_equal(names, str, "called")
     for name in _ARGUMENTS:
         values = [f"{name}={getattr(header.request, name)}" for header in headers]
@@ -92,6 +111,7 @@ def _compare_arguments(headers: Sequence[Header]) -> None:
     weighted = [header.request.weighted for header in headers]
     require_equal(weighted, lambda given: "a weight" if given else "no weight")
     require_equal([header.grad for header in headers], "grad={!r}".format)
+    require_equal([header.algorithm for header in headers], "algorithm={!r}".format, "set")
 
 
 def _compare_dims(headers: Sequence[Header], ndims: set[int]) -> None:
@@ -106,11 +126,11 @@ def _compare_dims(headers: Sequence[Header], ndims: set[int]) -> None:
 
 
 def _positions(headers: Sequence[Header], first: int, sender: int) -> list[int]:
-    ours, theirs = headers[first].outline, headers[sender].outline
+    ours, theirs = headers[first].treespec, headers[sender].treespec
     if ours and theirs:
         return ours.positions_in(theirs, (f"rank {first}", f"rank {sender}"))
     if ours or theirs:
-        require_equal(["a tree" if header.outline else "one tensor" for header in headers], str)
+        require_equal(["a tree" if header.treespec else "one tensor" for header in headers], str)
     return [0]
 
 

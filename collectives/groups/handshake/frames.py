@@ -1,9 +1,9 @@
-"""The frame that opens every call: one from each rank, which every rank reads.
+"""The format of the frame that opens every call: one from each rank, which every rank reads.
 
-    stamp (24 bytes) | three lengths | header, if short | payload, if small | note, if it fits
+    digest (24 bytes) | three lengths | header, if short | payload, if small | scalars, if they fit
 
-The stamp names the format and the plan that the rank is ready for. Equal stamps say that all ranks
-agree, so a repeated call reads no header. Text that does not fit follows in further exchanges.
+The digest names the format and the plan that the rank is ready for. Equal digests say that all
+ranks agree, so a repeated call reads no header. Text that does not fit follows in more exchanges.
 """
 
 import hashlib
@@ -17,48 +17,53 @@ from collectives.core.errors import ArgumentError, PeerError
 from collectives.plugins.transport import Link
 from collectives.transports.wire import MAGIC, aligned
 
-STAMP_BYTES = 24
-NO_PLAN = MAGIC.ljust(STAMP_BYTES, b"\0")
+DIGEST_BYTES = 24
+NO_PLAN = MAGIC.ljust(DIGEST_BYTES, b"\0")
 MOST_TEXT = 64 << 20
-_LENGTHS = struct.Struct("<III")  # of the header and the note; where the note is, or 0
-_PREFIX_BYTES = STAMP_BYTES + _LENGTHS.size
+_LENGTHS = struct.Struct("<III")  # of the header and the scalars; where those are, or 0
+_SCALAR_ROOM = 64  # enough for a weight and the number of a call
+_PREFIX_BYTES = DIGEST_BYTES + _LENGTHS.size
 
 
-def stamp_for(headers: Sequence[bytes], native: bool) -> bytes:
-    digest = hashlib.blake2b(b"\n".join(headers), digest_size=16).digest()
-    return MAGIC + (b"n" if native else b"h") + digest
+def digest_of(headers: Sequence[bytes], native: bool) -> bytes:
+    hashed = hashlib.blake2b(b"\n".join(headers), digest_size=16).digest()
+    return MAGIC + (b"n" if native else b"h") + hashed
 
 
-def check_length(header: bytes, note: bytes) -> None:
-    if len(header) + len(note) > MOST_TEXT:
+def check_length(header: bytes, scalars: bytes) -> None:
+    if len(header) + len(scalars) > MOST_TEXT:
         raise ArgumentError(
             f"the keys, shapes and Python numbers of x take more than {MOST_TEXT >> 20} MiB to "
             "describe. Put the numbers in an array, or make several calls."
         )
 
 
-def payload_start(link: Link, header: bytes) -> int:
-    return aligned(_PREFIX_BYTES + len(header) * _is_short(link, len(header)))
+def payload_span(link: Link, header: bytes) -> range:
+    """The bytes of a frame with this header that a payload may take."""
+    start = aligned(_PREFIX_BYTES + len(header) * _is_short(link, len(header)))
+    return range(start, link.frame_bytes - _SCALAR_ROOM)
 
 
 def _is_short(link: Link, length: int) -> bool:
     return length <= link.frame_bytes // 4
 
 
-def opening(link: Link, stamp: bytes, header: bytes, note: int = 0, note_at: int = 0) -> bytes:
-    lengths = _LENGTHS.pack(len(header), note, note_at)
-    return stamp + lengths + header * _is_short(link, len(header))
+def opening(
+    link: Link, digest: bytes, header: bytes, scalars: int = 0, scalars_at: int = 0
+) -> bytes:
+    lengths = _LENGTHS.pack(len(header), scalars, scalars_at)
+    return digest + lengths + header * _is_short(link, len(header))
 
 
-def write(link: Link, stamp: bytes, header: bytes, note: bytes, end: int) -> int:
+def write(link: Link, digest: bytes, header: bytes, scalars: bytes, end: int) -> int:
     """Fill in the link's frame around a payload that stops at `end`. Returns the bytes used."""
-    frame, fits = link.frame().data, end + len(note) <= link.frame_bytes
-    start = opening(link, stamp, header, len(note), end * fits)
+    frame, fits = link.frame().data, end + len(scalars) <= link.frame_bytes
+    start = opening(link, digest, header, len(scalars), end * fits)
     frame[: len(start)] = start
     if not fits:
         return end
-    frame[end : end + len(note)] = note
-    return end + len(note)
+    frame[end : end + len(scalars)] = scalars
+    return end + len(scalars)
 
 
 def _lengths(link: Link, rank: int, frame: Array) -> tuple[int, int, int]:
@@ -67,32 +72,32 @@ def _lengths(link: Link, rank: int, frame: Array) -> tuple[int, int, int]:
             f"rank {rank} speaks another format. Run the same version of collectives on all ranks.",
             [rank],
         )
-    header, note, note_at = _LENGTHS.unpack_from(frame.data, STAMP_BYTES)
-    if header + note > MOST_TEXT or (note_at and note_at + note > link.frame_bytes):
+    header, scalars, scalars_at = _LENGTHS.unpack_from(frame.data, DIGEST_BYTES)
+    if header + scalars > MOST_TEXT or (scalars_at and scalars_at + scalars > link.frame_bytes):
         raise PeerError(f"rank {rank} sent a frame whose lengths are out of range.", [rank])
-    return header, note, note_at
+    return header, scalars, scalars_at
 
 
-def read_notes(link: Link, frames: Sequence[Array]) -> list[bytes]:
-    """For frames with the stamp of a plan, which always hold their notes."""
+def read_scalars(link: Link, frames: Sequence[Array]) -> list[bytes]:
+    """For frames with the digest of a plan, which always hold their scalars."""
     spans = (_lengths(link, rank, frame)[1:] for rank, frame in enumerate(frames))
     return [frame[at : at + length].tobytes() for frame, (length, at) in zip(frames, spans)]
 
 
 def read_texts(
-    link: Link, frames: Sequence[Array], header: bytes, note: bytes, timeout: float | None
+    link: Link, frames: Sequence[Array], header: bytes, scalars: bytes, timeout: float | None
 ) -> tuple[list[bytes], list[bytes]]:
-    """Every rank's header and note. All ranks must call this, and the frames are then spent."""
+    """Every rank's header and scalars. All ranks must call this. It may overwrite the frames."""
     texts, lengths, splits = [], [], []
     for rank, frame in enumerate(frames):
-        header_bytes, note_bytes, at = _lengths(link, rank, frame)
-        whole = _is_short(link, header_bytes) and (at or not note_bytes)
-        parts = frame[_PREFIX_BYTES:][:header_bytes], frame[at : at + note_bytes]
+        header_bytes, scalar_bytes, at = _lengths(link, rank, frame)
+        whole = _is_short(link, header_bytes) and (at or not scalar_bytes)
+        parts = frame[_PREFIX_BYTES:][:header_bytes], frame[at : at + scalar_bytes]
         texts.append(b"".join(part.tobytes() for part in parts) if whole else b"")
-        lengths.append(0 if whole else header_bytes + note_bytes)
+        lengths.append(0 if whole else header_bytes + scalar_bytes)
         splits.append(header_bytes)
     if any(lengths):
-        rest = _gather(link, header + note, lengths, timeout)
+        rest = _gather(link, header + scalars, lengths, timeout)
         texts = [text or other for text, other in zip(texts, rest)]
     pairs = list(zip(texts, splits))
     return [text[:split] for text, split in pairs], [text[split:] for text, split in pairs]

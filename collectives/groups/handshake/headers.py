@@ -1,6 +1,6 @@
 """What a rank tells the others about its call. It travels as JSON, and is checked when read.
 
-A header holds what stays the same when a call is repeated, and a note what may change each time.
+A header holds what stays the same when a call is repeated, and inline scalars what may not.
 """
 
 import json
@@ -14,7 +14,7 @@ from collectives.core.errors import CollectiveError, MismatchError, PeerError
 from collectives.core.numbers import Number
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request, parse_route
-from collectives.core.specs import Device, TensorSpec
+from collectives.core.specs import Device, Specs, TensorSpec
 
 if TYPE_CHECKING:
     from collectives.groups.handshake.treespec import WireTreeSpec
@@ -27,10 +27,15 @@ class Header(NamedTuple):
     request: Request  # `sizes` has this rank's row alone
     grad: str
     backward: bool
-    specs: tuple[TensorSpec, ...]  # of what it gives
-    outline: "WireTreeSpec | None"
-    landing: Device | None  # where it receives, if it gives nothing
-    wants_gradient: bool | None  # if it gives nothing: whether the x that it passed needs one
+    explain: bool
+    algorithm: str
+    specs: Specs = ()  # of what it gives
+    weak: tuple[int, ...] = ()  # which of those are weakly typed
+    treespec: "WireTreeSpec | None" = None
+    device: Device | None = None  # where it receives, if it gives nothing
+    wants_gradient: bool | None = (
+        None  # if it gives nothing: whether the x that it passed needs one
+    )
 
 
 class Refusal(NamedTuple):
@@ -48,29 +53,34 @@ class Refusal(NamedTuple):
         return error
 
 
-class Note(NamedTuple):
+class InlineScalars(NamedTuple):
+    """The values that travel in the frame as text, beside any payload."""
+
     weight: int | float | None = None
-    follows: int | None = None  # in a backward pass, the number of the forward call
+    backward_of: int | None = None  # in a backward pass, the number of the forward call
     numbers: tuple[Number, ...] = ()  # the leaves that are Python numbers
     flags: tuple[str, ...] = ()  # a digest of each bool leaf under a mean
-    values: tuple[int | None, ...] = ()  # the arguments of `split` or `new_group`
+    integers: tuple[int | None, ...] = ()  # those of `all_gather_ints`
 
 
-_NO_NOTE = Note()
+_NO_SCALARS = InlineScalars()
 
 
-def write_header(header: Header, sketch: Any) -> bytes:
-    """`sketch` stands for the outline."""
+def write_header(header: Header, encoded: object) -> bytes:
+    """`encoded` stands for the treespec, and comes from `encode_treespec`."""
     request = header.request
     distinct = {spec: index for index, spec in enumerate(dict.fromkeys(header.specs))}
     fields = [
         request._replace(dtype=request.dtype and request.dtype.name),  # type: ignore[arg-type]
         header.grad,
         header.backward,
+        header.explain,
+        header.algorithm,
         [[s.shape, _name_of(s.dtype), _device(s.device), s.needs_gradient] for s in distinct],
         [distinct[spec] for spec in header.specs],
-        sketch,
-        header.landing and _device(header.landing),
+        header.weak,
+        encoded,
+        header.device and _device(header.device),
         header.wants_gradient,
     ]
     return _dumps(fields).encode()
@@ -82,8 +92,8 @@ def write_refusal(error: Exception) -> bytes:
     return _dumps({"kind": kind, "message": message[:_LONGEST_MESSAGE]}).encode()
 
 
-def write_note(note: Note) -> bytes:
-    return _dumps(note._replace(numbers=tuple(map(_write_number, note.numbers)))).encode()
+def write_scalars(scalars: InlineScalars) -> bytes:
+    return _dumps(scalars._replace(numbers=tuple(map(_write_number, scalars.numbers)))).encode()
 
 
 def read_header(text: bytes) -> Header | Refusal:
@@ -94,23 +104,28 @@ def _read_header(text: bytes) -> Header | Refusal:
     fields = json.loads(text)
     if isinstance(fields, dict):
         return Refusal(_of(str, fields["kind"]), _of(str, fields["message"]))
-    request, grad, backward, distinct, indices, sketch, landing, wants = fields
+    request, grad, backward, explain, algorithm, distinct, indices, weak, encoded, device, wants = (
+        fields
+    )
     table = [_read_spec(*spec) for spec in distinct]
     specs = tuple(table[_count(index)] for index in indices)
-    outline = None
-    if sketch is not None:
+    treespec = None
+    if encoded is not None:
         from collectives.groups.handshake.treespec import WireTreeSpec  # optree is slow to import
 
-        outline = WireTreeSpec(sketch)
-    if len(specs) not in ((len(outline.positions),) if outline else (0, 1)):
+        treespec = WireTreeSpec(encoded)
+    if len(specs) not in ((len(treespec.positions),) if treespec else (0, 1)):
         raise ValueError("its tree does not match its tensors")
     return Header(
         _read_request(Request(*request)),
         _of(str, grad),
         _of(bool, backward),
+        _of(bool, explain),
+        _of(str, algorithm),
         specs,
-        outline,
-        None if landing is None else _read_device(*landing),
+        tuple(map(_count, weak)),
+        treespec,
+        None if device is None else _read_device(*device),
         None if wants is None else _of(bool, wants),
     )
 
@@ -118,16 +133,16 @@ def _read_header(text: bytes) -> Header | Refusal:
 _read_short_header = lru_cache(maxsize=256)(_read_header)
 
 
-def read_note(text: bytes) -> Note:
+def read_scalars(text: bytes) -> InlineScalars:
     if not text:
-        return _NO_NOTE
-    weight, follows, numbers, flags, values = json.loads(text)
-    return Note(
+        return _NO_SCALARS
+    weight, backward_of, numbers, flags, integers = json.loads(text)
+    return InlineScalars(
         weight if weight is None or isinstance(weight, int) else _of(float, weight),
-        None if follows is None else _of(int, follows),
+        None if backward_of is None else _of(int, backward_of),
         tuple([n if type(n) in (float, int, bool) else _read_number(n) for n in numbers]),
         tuple(_of(str, flag) for flag in flags),
-        tuple(None if value is None else _of(int, value) for value in values),
+        tuple(None if value is None else _of(int, value) for value in integers),
     )
 
 

@@ -24,18 +24,18 @@ class _Opaque:
         return self.text
 
 
-def sketch(structure: Structure) -> Any:
+def encode_treespec(structure: Structure) -> Any:
     """The tree as JSON values, with each leaf's position in its place."""
-    return _sketch(structure, count())
+    return _encode(structure, count())
 
 
-def _sketch(node: Structure, positions: Iterator[int]) -> Any:
+def _encode(node: Structure, positions: Iterator[int]) -> Any:
     if node.kind == PyTreeKind.LEAF:
         return next(positions)
     if node.kind == PyTreeKind.NONE:
         return None
     container: Any = node.type
-    children = [_sketch(child, positions) for child in node.children()]
+    children = [_encode(child, positions) for child in node.children()]
     if node.kind == PyTreeKind.NAMEDTUPLE:
         return ["named", [container.__name__, *container._fields], children]
     if node.kind in (PyTreeKind.LIST, PyTreeKind.DEQUE):
@@ -46,7 +46,7 @@ def _sketch(node: Structure, positions: Iterator[int]) -> Any:
     if node.kind in (PyTreeKind.DICT, PyTreeKind.DEFAULTDICT):  # whose entries come sorted
         items = node.one_level().unflatten(children)  # type: ignore[union-attr]
     kind = "ordered" if issubclass(container, OrderedDict) else "dict"
-    keys = [_sketch_key(key) for key in items]
+    keys = [_encode_key(key) for key in items]
     if len(set(map(repr, keys))) < len(keys):
         raise UnsupportedError(
             f"two keys of a {container.__name__} print alike, so other ranks could not tell them "
@@ -55,19 +55,19 @@ def _sketch(node: Structure, positions: Iterator[int]) -> Any:
     return [kind, keys, list(items.values())]
 
 
-def _sketch_key(key: Any) -> Any:
+def _encode_key(key: Any) -> Any:
     if key is None or isinstance(key, str | int | float):
         return key
     if isinstance(key, Integral):
         return int(key)
-    return [_sketch_key(part) for part in key] if isinstance(key, tuple) else {"repr": repr(key)}
+    return [_encode_key(part) for part in key] if isinstance(key, tuple) else {"repr": repr(key)}
 
 
 class WireTreeSpec:
-    """A sketch, read back. Leaf `k` of `structure` is leaf `positions[k]` of the original."""
+    """An encoded tree, read back. Leaf `k` of `structure` is the original's `positions[k]`."""
 
-    def __init__(self, sketched: Any) -> None:
-        self.tree = _build(sketched, 0)
+    def __init__(self, encoded: Any) -> None:
+        self.tree = _build(encoded, 0)
         self.positions, self.structure = flatten(self.tree, "a tree")
         if sorted(self.positions) != list(range(len(self.positions))):
             raise ValueError("the leaves of its tree are misnumbered")

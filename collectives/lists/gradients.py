@@ -1,4 +1,4 @@
-"""Gradients. The backward pass of a call is another call, so it is differentiable in turn."""
+"""The backward pass of a call on a list: the adjoint call, on the gradients of all results."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,58 +7,18 @@ from typing import TypeAlias
 from collectives.core.call import Call, Leaf, row_of
 from collectives.core.dtypes import Kind, accumulator, kind_of
 from collectives.core.errors import GradientError
-from collectives.core.operations import OPERATIONS
-from collectives.core.reductions import ReduceOp
-from collectives.core.request import Request
-from collectives.core.rules import build_call, piece_shape
-from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.core.rules import build_call
+from collectives.core.specs import Specs, Tensor, TensorSpec
 from collectives.core.weights import Weights
 from collectives.engines.host.staging import cast
 from collectives.plugins.backend import Backend
-from collectives.plugins.local import Local
+from collectives.runtime.autograd import NONLINEAR, Backward, adjoint_request, member_gradient
 
 RunCall: TypeAlias = Callable[[Call, list[Tensor]], list[Tensor]]
 
-NONLINEAR = (ReduceOp.PROD, ReduceOp.MIN, ReduceOp.MAX)
 
-
-def adjoint_request(call: Call, leaf: Leaf, devices: Sequence[Device]) -> Request:
-    """The linear part of one leaf's backward pass. `devices` are those of its sources."""
-    row = OPERATIONS[row_of(call).adjoint]
-    sizes = None
-    if leaf.concat_dim is not None:
-        receivers = call.receivers if row.combine == "join" else call.receivers[:1]
-        sizes = tuple(
-            tuple(piece_shape(leaf, i, j)[leaf.concat_dim] for i in range(call.members))
-            for j in receivers
-        )
-    # A mean, where there is one to take, does not overflow as a sum of halves would.
-    op = ReduceOp.MEAN if leaf.op is ReduceOp.MEAN else ReduceOp.SUM
-    return Request(
-        row.name,
-        op=op if row.combine == "fold" else None,
-        split_dim=leaf.concat_dim or 0,
-        concat_dim=leaf.split_dim or 0,
-        sizes=sizes,
-        devices=tuple(devices) if row.senders == "one" else (),
-        offset=-call.offset,
-        deterministic=call.deterministic,
-    )
-
-
-def share_of_mean(
-    local: Local, call: Call, gradient: Tensor, member: int, weights: Weights | None
-) -> Tensor:
-    """One member's gradient under a mean, from what the adjoint call gave it."""
-    averaged = OPERATIONS[row_of(call).adjoint].combine == "fold"
-    if weights is None:
-        return gradient if averaged else local.divide(gradient, call.members)
-    factor = weights.factors[member] * (call.members if averaged else 1)
-    return local.divide(gradient * factor, weights.total)
-
-
-class Recording:
-    """Runs a call so that one framework can differentiate it. Other frameworks are constants."""
+class ListGradients:
+    """One framework differentiates the call. The members of other frameworks are constants."""
 
     def __init__(self, backends: Mapping[str, Backend], call: Call, run_call: RunCall) -> None:
         self._backends, self._call, self._run_call = backends, call, run_call
@@ -78,49 +38,28 @@ class Recording:
             and any(map(self._ours, leaf.targets))
             and kind_of(leaf.dtype) in (Kind.FLOAT, Kind.COMPLEX)
         ]
-        self._inputs = [
+        inputs = [
             index * len(leaf.sources) + member
             for index, leaf in self._leaves
             for member, source in enumerate(leaf.sources)
             if source.needs_gradient
         ]
-        self._outputs = [
+        outputs = [
             index * len(leaf.targets) + position
             for index, leaf in self._leaves
             for position, target in enumerate(leaf.targets)
             if self._ours(target)
         ]
-        self._adjoints: dict[tuple[TensorSpec, ...], Call] = {}
+        self._adjoints: dict[Specs, Call] = {}
+        self.backward = None
+        if self._leaves:
+            self.backward = Backward(autograd, inputs, outputs, self._backward, self._saved)
 
     def _ours(self, spec: TensorSpec) -> bool:
         return spec.device.backend == self._backend.name
 
     def _stand_in(self, spec: TensorSpec) -> TensorSpec:
         return TensorSpec(spec.shape, spec.dtype, spec.device if self._ours(spec) else self._home)
-
-    def run(
-        self,
-        forward: Callable[[], list[Tensor]],
-        tensors: Sequence[Tensor],
-        weights: Weights | None,
-    ) -> list[Tensor]:
-        if not self._leaves:
-            return forward()
-        results: list[Tensor] = []
-
-        def differentiable_results() -> list[Tensor]:
-            results.extend(forward())
-            return [results[i] for i in self._outputs]
-
-        attached = self._autograd.attach(
-            [tensors[i] for i in self._inputs],
-            differentiable_results,
-            lambda gradients, saved: self._backward(gradients, saved, weights),
-            self._saved(tensors),
-        )
-        for i, tensor in zip(self._outputs, attached):
-            results[i] = tensor
-        return results
 
     def _saved(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The members of the leaves whose gradient depends on their values."""
@@ -135,7 +74,7 @@ class Recording:
         return saved
 
     def _backward(
-        self, gradients: list[Tensor], saved: list[Tensor], weights: Weights | None
+        self, gradients: list[Tensor], saved: list[Tensor], weights: Weights | None, _: int
     ) -> list[Tensor | None]:
         given, values = iter(gradients), iter(saved)
         sources = [g for _, leaf in self._leaves for g in self._adjoint_sources(leaf, given)]
@@ -151,17 +90,11 @@ class Recording:
                 members = [local.cast(local.move(x, self._home), wide) for x in members]
                 partials = self._autograd.partials(leaf.op, members)
             for member, source in enumerate(leaf.sources):
-                if not source.needs_gradient:
-                    continue
-                gradient = local.reshape(local.move(received[member], source.device), source.shape)
-                if partials:
-                    gradient = local.cast(gradient, wide) * local.move(
-                        partials[member], source.device
-                    )
-                elif leaf.op is ReduceOp.MEAN:
-                    gradient = local.cast(gradient, wide)
-                    gradient = share_of_mean(local, self._call, gradient, member, weights)
-                inputs.append(local.cast(gradient, source.dtype))
+                if source.needs_gradient:
+                    gradient = local.move(received[member], source.device)
+                    partial = local.move(partials[member], source.device) if partials else None
+                    terms = member, source, gradient, partial, weights
+                    inputs.append(member_gradient(local, self._call, leaf, *terms))
         return inputs
 
     def _adjoint_sources(self, leaf: Leaf, given: Iterator[Tensor]) -> list[Tensor]:
@@ -176,7 +109,7 @@ class Recording:
                 gradients[member] = self._local.zeros(spec)
         return [gradients[member] for member in sorted(gradients)]
 
-    def _adjoint(self, specs: tuple[TensorSpec, ...]) -> Call:
+    def _adjoint(self, specs: Specs) -> Call:
         adjoint = self._adjoints.get(specs)
         if adjoint is None:
             width, calls = len(specs) // len(self._leaves), []

@@ -1,26 +1,23 @@
 """Bool leaves under a mean: a tree's flags and masks pass through, if its members agree."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from collectives.core.call import Call
 from collectives.core.errors import MismatchError, UnsupportedError
 from collectives.core.specs import Tensor
-from collectives.core.weights import Weights
 from collectives.plugins.backend import Backend
+from collectives.runtime.invocation import Invocation
 
 
-def agreed(
-    backends: Mapping[str, Backend],
-    call: Call,
-    leaves: Sequence[int],
-    tensors: Sequence[Tensor],
-    weights: Weights | None,
-    path_of: Callable[[int], str],
+def agreed_flags(
+    backends: Mapping[str, Backend], call: Call, leaves: Sequence[int], invocation: Invocation
 ) -> list[Tensor]:
     """Check these leaves, and return tensors whose `or` gives the value that was agreed on."""
-    tensors, members = list(tensors), range(call.members)
+    assert invocation.forest
+    weights, path_of = invocation.weights, invocation.forest.path_text
+    tensors, members = list(invocation.tensors), range(call.members)
     counted = weights.counted(members) if weights else members
     for index in leaves:
         sources, start = call.leaves[index].sources, index * call.members

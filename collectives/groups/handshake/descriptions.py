@@ -1,0 +1,130 @@
+"""What a rank says about its own side of a call, before it hears from the others."""
+
+import hashlib
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from collectives.core.errors import ArgumentError
+from collectives.core.numbers import PYTHON
+from collectives.core.operations import OPERATIONS
+from collectives.core.reductions import ReduceOp
+from collectives.core.specs import Device, Tree
+from collectives.core.weights import parse_weight
+from collectives.groups.handshake.headers import Header, InlineScalars, write_header, write_scalars
+from collectives.groups.handshake.scalars import flags_among, has_arguments, numbers_among
+from collectives.plugins.registry import registry
+from collectives.runtime.cache import BoundedCache
+from collectives.runtime.invocation import (
+    NOTHING,
+    CallOptions,
+    Invocation,
+    describe,
+    refuse_traced,
+)
+
+if TYPE_CHECKING:
+    from collectives.runtime.trees import Forest
+
+_ONE_SENDER = {"send", *(name for name, row in OPERATIONS.items() if row.senders == "one")}
+_X, _OUT = "x".format, "out".format
+
+
+class Description:
+    """What all calls of one signature have in common on this rank.
+
+    `gives` says whether this rank sends a value, and `device` is where results go by default.
+    """
+
+    def __init__(self, invocation: Invocation, rank: int, default: Device, algorithm: str) -> None:
+        options, specs, out_specs = (
+            invocation.options,
+            invocation.specs,
+            invocation.described_out[1],
+        )
+        request, self.algorithm = options.request, algorithm
+        self.gives = request.operation == "send"
+        if row := OPERATIONS.get(request.operation):
+            self.gives = row.senders != "one" or request.root == rank
+        if self.gives and invocation.forest is None and not specs:
+            raise ArgumentError("x is None, but this rank must give a tensor or a tree.")
+        refuse_traced(specs + out_specs)
+        if request.weighted and request.op is not ReduceOp.MEAN:
+            raise ArgumentError(f"weight goes with op='mean', but op is '{request.op}'.")
+
+        self.last_agreed: Any = None
+        """The handshake keeps here its guess for the next such call."""
+        places = [spec.device for spec in specs if spec.device is not PYTHON]
+        self.device = options.device or (places[0] if places else default)
+        backward = options.backward_of is not None
+        header = Header(request, options.grad, backward, options.explain, algorithm)
+        if self.gives:
+            header = header._replace(specs=specs, weak=invocation.weak)
+        else:
+            header = header._replace(
+                device=out_specs[0].device if out_specs else self.device,
+                wants_gradient=any(spec.needs_gradient for spec in specs) if places else None,
+            )
+        self.header = write_header(header, _encoded(invocation.forest) if self.gives else None)
+        self._numbers = numbers_among(header.specs)
+        self._flags = flags_among(request, specs) if invocation.forest else []
+        self.has_scalars = bool(has_arguments(header) or self._numbers or self._flags)
+
+    def scalars(self, invocation: Invocation) -> bytes:
+        """This call's `InlineScalars`, encoded."""
+        options, tensors, flags = invocation.options, invocation.tensors, []
+        weight = None if options.weights is None else parse_weight(options.weights, "weight")
+        for index in self._flags:
+            device = invocation.specs[index].device
+            backend = registry.catalog.backends[device.backend]
+            values = backend.to_host(tensors[index]).astype(bool)
+            flags.append(hashlib.blake2b((values != 0).tobytes(), digest_size=12).hexdigest())
+            if weight == 0:  # it has no say, so it must add nothing to the `or` of the ranks
+                tensors[index] = backend.from_host(np.zeros(values.shape, bool), device)  # type: ignore[index]
+        numbers = tuple([tensors[index] for index in self._numbers])
+        return write_scalars(
+            InlineScalars(weight, options.backward_of, numbers, tuple(flags), options.integers)
+        )
+
+
+class Descriptions:
+    """One rank's descriptions in one group, cached by signature."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self._cache: BoundedCache[Description] = BoundedCache()
+
+    def describe(
+        self, options: CallOptions, x: Tree, out: Tree, default: Device, algorithm: str = "auto"
+    ) -> tuple[Invocation, Description]:
+        described = outs = NOTHING if x is None else describe((x,), _X)
+        if out is not x:
+            outs = NOTHING if out is None else describe((out,), _OUT)
+        invocation = Invocation(options, described, out)
+        invocation.described_out = outs
+        _, specs, forest, weak = described
+        request = options.request
+        trees: Hashable = None
+        if forest or outs[2]:
+            trees = forest and forest.structure, outs[2] and outs[2].structure
+            # Structures are equal whatever the order of their keys, which a receiver must be told.
+            if request.operation in _ONE_SENDER:
+                trees = trees, repr(_encoded(forest))
+        signature = (
+            (request, options.grad, options.device, options.backward_of is None, options.explain),
+            (specs, weak, outs[1], trees, default, algorithm, registry.catalog),
+        )
+        description = self._cache.get(signature)
+        if description is None:
+            description = Description(invocation, self._rank, default, algorithm)
+            self._cache.put(signature, description, weight=1 + len(specs) * self._size)
+        return invocation, description
+
+
+def _encoded(forest: "Forest | None") -> object:
+    if forest is None:
+        return None
+    from collectives.groups.handshake.treespec import encode_treespec  # optree is slow to import
+
+    return encode_treespec(forest.structure)

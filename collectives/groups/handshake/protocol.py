@@ -1,0 +1,206 @@
+"""The handshake that opens every collective.
+
+A rank guesses that a call goes as the last one of its signature did, and says so in its frame. If
+all ranks guess alike, that frame was the whole handshake. If not, they read each other's headers,
+make or look up the plan, and send another frame: with the plan's digest, or with a refusal.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, TypeAlias
+
+from collectives.core.dtypes import Array
+from collectives.core.errors import CollectiveError, PeerError
+from collectives.core.specs import Tree
+from collectives.groups.handshake import frames
+from collectives.groups.handshake.compare import Agreement, agree
+from collectives.groups.handshake.descriptions import Description
+from collectives.groups.handshake.frames import DIGEST_BYTES, NO_PLAN
+from collectives.groups.handshake.headers import (
+    Header,
+    Refusal,
+    read_header,
+    read_scalars,
+    write_refusal,
+)
+from collectives.groups.handshake.scalars import ScalarReducer
+from collectives.plugins.transport import Link
+from collectives.runtime.cache import BoundedCache
+from collectives.runtime.invocation import Invocation
+from collectives.runtime.plan import Plan
+from collectives.transports.wire import reading
+
+
+class RankPlan(NamedTuple):
+    """One rank's plan for an agreed call, and what the handshake must know of it."""
+
+    plan: Plan | None  # None for a call with no tensors, such as a barrier
+    end: int  # where the payload stops in this rank's frame
+    pack: Callable[[Array, Sequence[Array]], None] | None = None  # puts that payload in the frame
+    native: bool = False  # whether it uses the link's own collective
+    sizes: Callable[[Invocation], Tree] | None = None  # for `return_sizes`
+
+
+# The spans are the bytes of each rank's frame that a payload may take. With False, the link's own
+# collectives may not be used.
+Planner: TypeAlias = Callable[[Invocation, Description, Agreement, Sequence[range], bool], RankPlan]
+
+
+class _Proposal(NamedTuple):
+    planned: RankPlan
+    digest: bytes
+    opening: bytes  # how the frame starts, if there are no inline scalars
+    reducer: ScalarReducer | None
+
+
+class Refused(Exception):
+    """Carries an error that every rank meets at the same point, so that the group can go on.
+
+    `failure` is set if the link broke while the other ranks were being told.
+    """
+
+    def __init__(self, error: Exception, failure: PeerError | None = None) -> None:
+        self.error, self.failure = error, failure
+
+
+class Handshake:
+    """One rank's side of the handshakes of one group."""
+
+    def __init__(self, link: Link, planner: Planner) -> None:
+        self._link, self._planner = link, planner
+        self._proposals: BoundedCache[_Proposal] = BoundedCache()
+
+    def open(self, invocation: Invocation, description: Description, scalars: bytes) -> RankPlan:
+        """Agree on the call with all ranks, and return its plan, bound to the invocation."""
+        link, header, timeout, texts = self._link, description.header, invocation.timeout, None
+        guess: _Proposal | None = description.last_agreed
+        if guess and (not scalars or guess.planned.end + len(scalars) <= link.frame_bytes):
+            try:
+                if guess.planned.plan:
+                    guess.planned.plan.bind(invocation)
+            except CollectiveError:  # it may be the guess that is wrong, and not the call
+                guess = None
+            except Exception as error:
+                self.refuse(error, timeout)
+        else:
+            guess = None
+        if guess is None:
+            try:
+                frames.check_length(header, scalars)
+            except CollectiveError as error:
+                self.refuse(error, timeout)
+            invocation.frames = self._share_without_plan(header, scalars, timeout)
+        if guess is None or not self._propose(guess, invocation, header, scalars):
+            guess, texts = self._negotiate(invocation, description, scalars)
+        if guess.reducer:
+            self._reduce(guess.reducer, invocation, texts)
+        return guess.planned
+
+    def _negotiate(
+        self, invocation: Invocation, description: Description, scalars: bytes
+    ) -> tuple[_Proposal, list[bytes]]:
+        """The proposal that all ranks make, and their inline scalars."""
+        texts, headers, all_scalars = self._read_headers(invocation, description.header, scalars)
+        key = (description, *texts)
+        # A second turn is needed where the link offers a collective on some ranks only.
+        for may_be_native in (True, False):
+            try:
+                proposal = self._proposals.get(key) if may_be_native else None
+                if proposal is None:
+                    proposal = self._plan(invocation, description, texts, headers, may_be_native)
+                if proposal.planned.plan:
+                    proposal.planned.plan.bind(invocation)
+            except Exception as error:
+                self.refuse(error, invocation.timeout)
+            if self._propose(proposal, invocation, description.header, b""):
+                self._proposals.put(key, proposal, weight=1 + len(invocation.specs) * len(texts))
+                description.last_agreed = proposal
+                return proposal, all_scalars
+            digests = [frame[:DIGEST_BYTES].tobytes() for frame in invocation.frames]
+            others = [rank for rank, digest in enumerate(digests) if digest != proposal.digest]
+            self._read_headers(invocation, description.header, b"")
+        raise PeerError("the ranks read the same headers, but made different plans.", others)
+
+    def _plan(
+        self,
+        invocation: Invocation,
+        description: Description,
+        texts: list[bytes],
+        headers: list[Header],
+        may_be_native: bool,
+    ) -> _Proposal:
+        link, agreement = self._link, agree(headers)
+        spans = [frames.payload_span(link, text) for text in texts]
+        planned = RankPlan(None, spans[link.rank].start)
+        if agreement.senders:
+            planned = self._planner(invocation, description, agreement, spans, may_be_native)
+        digest, reducer = (
+            frames.digest_of(texts, planned.native),
+            ScalarReducer(agreement, link.rank),
+        )
+        opening = frames.opening(link, digest, description.header)
+        return _Proposal(planned, digest, opening, reducer if reducer.needed else None)
+
+    def _propose(
+        self, proposal: _Proposal, invocation: Invocation, header: bytes, scalars: bytes
+    ) -> bool:
+        """Share a frame that is ready for this plan, and say whether every rank's was."""
+        link, (planned, digest, opening, _) = self._link, proposal
+        frame, used = link.frame(), planned.end
+        if scalars:
+            used = frames.write(link, digest, header, scalars, used)
+        else:
+            frame.data[: len(opening)] = opening
+        if planned.pack:
+            planned.pack(frame, invocation.sources)
+        invocation.frames = shared = link.share(used, invocation.timeout)
+        for other in shared:  # noqa: SIM110, since a generator costs more than the comparisons
+            if other[:DIGEST_BYTES].tobytes() != digest:
+                return False
+        return True
+
+    def _share_without_plan(
+        self, header: bytes, scalars: bytes, timeout: float | None
+    ) -> Sequence[Array]:
+        link = self._link
+        used = frames.write(link, NO_PLAN, header, scalars, frames.payload_span(link, header).start)
+        return link.share(used, timeout)
+
+    def refuse(self, error: Exception, timeout: float | None) -> NoReturn:
+        """Tell the other ranks of `error`, in place of this rank's next frame."""
+        text = write_refusal(error)
+        try:
+            shared = self._share_without_plan(text, b"", timeout)
+            frames.read_texts(self._link, shared, text, b"", timeout)
+        except PeerError as failure:  # the caller's own mistake is the more useful one to hear of
+            raise Refused(error, failure) from None
+        raise Refused(error)
+
+    def _read_headers(
+        self, invocation: Invocation, header: bytes, scalars: bytes
+    ) -> tuple[list[bytes], list[Header], list[bytes]]:
+        texts, all_scalars = frames.read_texts(
+            self._link, invocation.frames, header, scalars, invocation.timeout
+        )
+        read: dict[bytes, Header] = {}
+        for rank, text in enumerate(texts):
+            if text not in read:
+                with reading(rank):
+                    content = read_header(text)
+                if isinstance(content, Refusal):
+                    raise Refused(content.error(rank))
+                read[text] = content
+        return texts, [read[text] for text in texts], all_scalars
+
+    def _reduce(
+        self, reducer: ScalarReducer, invocation: Invocation, texts: list[bytes] | None
+    ) -> None:
+        scalars = []
+        for rank, text in enumerate(texts or frames.read_scalars(self._link, invocation.frames)):
+            with reading(rank):
+                scalars.append(read_scalars(text))
+        try:
+            invocation.weights, invocation.numbers = reducer.reduce(scalars)
+        except PeerError:
+            raise
+        except CollectiveError as error:
+            raise Refused(error) from None

@@ -1,0 +1,223 @@
+"""Messages on a link: their wire format, and the matching of tags.
+
+The text and the first small leaves travel in one piece, and the other leaves follow in batches.
+"""
+
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from collectives.core.dtypes import Array
+from collectives.core.errors import PeerError
+from collectives.core.specs import Specs, Tree
+from collectives.groups.communicator import Communicator
+from collectives.groups.handshake.frames import MOST_TEXT
+from collectives.groups.handshake.headers import (
+    Header,
+    InlineScalars,
+    Refusal,
+    read_header,
+    read_scalars,
+)
+from collectives.groups.handshake.scalars import numbers_among
+from collectives.runtime.buckets import BYTE, SMALL_ARRAY, FlatBuffer, batches
+from collectives.runtime.cache import BoundedCache
+from collectives.transports.wire import MAGIC, reading
+
+_PREFIX = struct.Struct(f"<{len(MAGIC)}sqIIQ")  # format, tag; bytes of header, scalars, leaves
+_FIRST_BYTES = 2048  # a receiver must know the length of the first array, so that is fixed
+_MOST_PACKED = 4 << 20
+
+
+class Packing:
+    """Which leaves of a message are `numbers` and which `tensors`, and how the latter are batched.
+
+    The batches hold positions among `tensors`. The first travels with the text, and may be empty.
+    """
+
+    def __init__(self, specs: Specs) -> None:
+        self.numbers = numbers_among(specs)
+        self.tensors = sorted(set(range(len(specs))) - set(self.numbers))
+        sizes = [specs[leaf].nbytes for leaf in self.tensors]
+        found = batches(
+            range(len(sizes)), sizes.__getitem__, most_bytes=_MOST_PACKED, alone_from=SMALL_ARRAY
+        )
+        first = next((batch for batch in found if sizes[batch[0]] < SMALL_ARRAY), [])
+        self.batches = [first, *(batch for batch in found if batch is not first)]
+        self.nbytes = [sum(sizes[i] for i in batch) for batch in self.batches]
+
+
+def post(
+    communicator: Communicator,
+    peer: int,
+    tag: int,
+    header: bytes,
+    scalars: bytes,
+    packing: Packing,
+    arrays: Sequence[Array],
+) -> None:
+    """Send one message. `arrays` are the leaves that are tensors."""
+    (first, *others), nbytes = packing.batches, packing.nbytes[0]
+    text = _PREFIX.pack(MAGIC, tag, len(header), len(scalars), nbytes) + header + scalars
+    body = np.zeros(max(_FIRST_BYTES, len(text) + nbytes), BYTE)
+    body.data[: len(text)] = text
+    FlatBuffer([arrays[i] for i in first], body[len(text) :]).packed()
+
+    def send(array: Array) -> None:
+        communicator.link.exchange([(peer, array)], (), communicator.timeout, 1)
+
+    def send_all() -> None:
+        send(body[:_FIRST_BYTES])
+        if body.size > _FIRST_BYTES:
+            send(body[_FIRST_BYTES:])
+        for batch in others:
+            send(FlatBuffer([arrays[i] for i in batch]).packed())
+
+    communicator.guarded(send_all)
+
+
+@dataclass(eq=False, slots=True)
+class Message:
+    tag: int
+    text: bytes  # of the header
+    header: Header | Refusal
+    scalars: InlineScalars
+    packing: Packing
+    arrived: list[Array]  # the bytes of the first batches
+
+    @property
+    def pending(self) -> bool:
+        """Whether batches are still on the link, ahead of any later message."""
+        return len(self.arrived) < len(self.packing.batches)
+
+
+# Gives an array to fill for each tensor, and a function that then gives the result.
+Bind = Callable[[Message, Header], tuple[Sequence[Array], Callable[[], Tree]]]
+
+
+class Inbox:
+    """What one peer sends. There is at most one receive at a time for each tag.
+
+    Whichever of them finds the link free reads the next message. If another waits for that one, it
+    takes the large leaves straight into their places; if none does, they are set aside.
+    """
+
+    def __init__(self, communicator: Communicator, peer: int) -> None:
+        self._communicator, self._peer = communicator, peer
+        self._contents: BoundedCache[tuple[Header | Refusal, Packing]] = BoundedCache(64)
+        self._changed = threading.Condition()
+        self._held: dict[int, deque[Message]] = {}
+        self._wanted: set[int] = set()
+        self._link_free = True
+
+    def receive(self, tag: int, bind: Bind) -> Tree:
+        """The oldest message with this tag. If `bind` raises, the message stays for another try."""
+        try:
+            outcome = self._communicator.guarded(lambda: self._receive(tag, bind))
+        except BaseException:
+            with self._changed:
+                self._changed.notify_all()
+            raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome()
+
+    def _receive(self, tag: int, bind: Bind) -> Exception | Callable[[], Tree]:
+        """An error that leaves the ranks in step is returned."""
+        message = self._await(tag)
+        if message is None:
+            return self._communicator.refusal()
+        if isinstance(message.header, Refusal):
+            self._remove(message)
+            return message.header.error(self._peer)
+        try:
+            targets, finish = bind(message, message.header)
+        except Exception as error:
+            if message.pending:
+                self._set_aside(message)
+                self._free_link()
+            return error
+        batches, arrived = message.packing.batches, message.arrived
+        for batch, memory in zip(batches, arrived):
+            FlatBuffer([targets[i] for i in batch], memory).unpack()
+        if message.pending:
+            for batch in batches[len(arrived) :]:
+                buffer = FlatBuffer([targets[i] for i in batch])
+                self._fill(buffer.bytes)
+                buffer.unpack()
+            self._free_link()
+        self._remove(message)
+        return finish
+
+    def _await(self, tag: int) -> Message | None:
+        while True:
+            with self._changed:
+                while tag not in self._held:
+                    if self._communicator.ended:
+                        return None
+                    self._wanted.add(tag)
+                    if self._link_free:
+                        break
+                    self._changed.wait()  # whoever has the link has a deadline
+                else:
+                    return self._held[tag][0]
+                self._link_free = False
+            message = self._read()
+            if message.tag not in self._wanted:
+                self._set_aside(message)
+            with self._changed:
+                self._wanted.discard(message.tag)
+                self._held.setdefault(message.tag, deque()).append(message)
+                self._link_free = not message.pending
+                self._changed.notify_all()
+
+    def _remove(self, message: Message) -> None:
+        with self._changed:
+            self._held[message.tag].popleft()
+            if not self._held[message.tag]:
+                del self._held[message.tag]
+
+    def _free_link(self) -> None:
+        with self._changed:
+            self._link_free = True
+            self._changed.notify_all()
+
+    def _set_aside(self, message: Message) -> None:
+        for nbytes in message.packing.nbytes[len(message.arrived) :]:
+            self._fill(memory := np.empty(nbytes, BYTE))
+            message.arrived.append(memory)
+
+    def _fill(self, array: Array) -> None:
+        self._communicator.link.exchange((), [(self._peer, array)], self._communicator.timeout, 1)
+
+    def _read(self) -> Message:
+        body, peer = np.empty(_FIRST_BYTES, BYTE), self._peer
+        self._fill(body)
+        magic, tag, header_bytes, scalar_bytes, nbytes = _PREFIX.unpack_from(body.data)
+        if magic != MAGIC or header_bytes + scalar_bytes > MOST_TEXT or nbytes > _MOST_PACKED:
+            raise PeerError(f"rank {peer} sent a message of another format or version.", [peer])
+        scalars_at = _PREFIX.size + header_bytes
+        start = scalars_at + scalar_bytes
+        if start + nbytes > _FIRST_BYTES:
+            first, body = body, np.empty(start + nbytes, BYTE)
+            body[:_FIRST_BYTES] = first
+            self._fill(body[_FIRST_BYTES:])
+        text = body[_PREFIX.size : scalars_at].tobytes()
+        with reading(peer):
+            header, packing = self._contents.get(text) or self._parse(text)
+            scalars = read_scalars(body[scalars_at:start].tobytes())
+            if len(scalars.numbers) != len(packing.numbers) or nbytes != packing.nbytes[0]:
+                raise ValueError("the message does not fit it")
+        return Message(tag, text, header, scalars, packing, [body[start:]])
+
+    def _parse(self, text: bytes) -> tuple[Header | Refusal, Packing]:
+        header = read_header(text)
+        packing = Packing(() if isinstance(header, Refusal) else header.specs)
+        self._contents.put(
+            text, (header, packing), weight=1 + len(packing.tensors) + len(packing.numbers)
+        )
+        return header, packing

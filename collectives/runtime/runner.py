@@ -1,0 +1,64 @@
+"""The runner, which carries out every plan, and the decorator of every public operation."""
+
+import functools
+import sys
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from collectives.core.errors import CollectiveError, add_context
+from collectives.core.specs import Tree
+from collectives.runtime.tracing import active_traces, record
+
+if TYPE_CHECKING:
+    from collectives.runtime.invocation import Invocation
+    from collectives.runtime.plan import Plan
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def run(plan: "Plan", invocation: "Invocation") -> Tree:
+    """Run a plan that is bound to this invocation, and return what the caller gets."""
+    if plan.backward is None:
+        results = plan.execute(invocation.sources, invocation.direct, invocation)
+    else:
+        results = plan.backward.attach(plan.execute, invocation)
+    invocation.finished = True
+    outputs = plan.outputs
+    if outputs.inherited:
+        results = outputs.inherit(results, invocation.tensors)
+    if invocation.view is not None:
+        value = invocation.out
+    elif invocation.buffers:
+        value = invocation.buffers.commit(results)
+    elif outputs.plain:
+        value = results[0] if outputs.members is None else results
+    else:
+        value = outputs.assemble(
+            results, outputs.forest_of(invocation) if outputs.forest_of else None
+        )
+    if active_traces.get() and plan.explanation:
+        record(plan.explanation, plan.bytes, plan.received, perf_counter() - invocation.started)
+    return value
+
+
+def entry_point(operation: Callable[P, T]) -> Callable[P, T]:
+    """Name the operation in its errors, and keep `torch.compile` from tracing into it."""
+    untraced = None
+
+    @functools.wraps(operation)
+    def enter(*args: P.args, **kwargs: P.kwargs) -> T:
+        nonlocal untraced
+        try:
+            # torch.compile rewrites NumPy code too, so this cannot wait for the torch backend.
+            if "torch._dynamo.decorators" not in sys.modules:
+                return operation(*args, **kwargs)
+            if untraced is None:
+                untraced = sys.modules["torch"].compiler.disable(operation)
+            return untraced(*args, **kwargs)  # type: ignore[no-any-return]
+        except CollectiveError as error:
+            add_context(error, operation.__name__)
+            raise
+
+    return enter
