@@ -103,7 +103,7 @@ class MeshPlanner:
             own = sources[reads.start : reads.stop]
             check_shards(own, move.source, move.path)
             made += result_specs(move.target, own, outs and outs[writes.start : writes.stop], home)
-        targets, backends, weak = tuple(made), registry.catalog.backends, set(invocation.weak)
+        targets, backends, weak = tuple(made), registry.wake().backends, set(invocation.weak)
         recorded = [
             k for k, its in enumerate(self.reads) if any(sources[i].needs_gradient for i in its)
         ]

@@ -1,6 +1,7 @@
 """Long-lived ranks for tests, and what their functions share. It imports no framework."""
 
 import time
+from functools import partial
 
 import numpy as np
 
@@ -16,12 +17,14 @@ SMALL, LARGE = 7, 1_300_003
 class Ranks:
     """`ranks(3).run(fn)`. A crew that a failure has ended is replaced."""
 
-    def __init__(self, transport):
+    def __init__(self, transport, algorithm="auto"):
+        self._algorithm = algorithm
         self.transport, self._pools = transport, {}
 
     def __call__(self, size):
         if size not in self._pools or self._pools[size].closed:
             self._pools[size] = RankPool(size, self.transport, DEADLINE)
+            self._pools[size].run(partial(_force, self._algorithm))
         return self._pools[size]
 
     def __enter__(self):
@@ -30,6 +33,10 @@ class Ranks:
     def __exit__(self, *error):
         for crew in self._pools.values():
             crew.close()
+
+
+def _force(algorithm, world):
+    world.algorithm = algorithm
 
 
 def values(seed, shape, dtype="float32"):
