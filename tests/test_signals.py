@@ -195,22 +195,13 @@ CALLS = {
     "array_api": lambda: list_call(xp.asarray),
     "mesh": mesh_call,
 }
-LOST = {
-    *((name, KeyError) for name in CALLS),
-    ("torch", RuntimeError),
-    ("array_api", RuntimeError),
-    ("array_api", TypeError),
-    *((name, RuntimeError) for name in ("all_reduce", "async", "redistribute")),
-}
 
 
 def cases(names, kinds=KINDS, *marks):
-    for name, kind in itertools.product(names, kinds):
-        lost = pytest.mark.xfail((name, kind) in LOST, reason="an except takes it", strict=True)
-        yield pytest.param(name, kind, marks=[lost, *marks])
+    return [pytest.param(*pair, marks=marks) for pair in itertools.product(names, kinds)]
 
 
-@pytest.mark.parametrize(("name", "kind"), list(cases(CALLS)))
+@pytest.mark.parametrize(("name", "kind"), cases(CALLS))
 def test_a_call_in_one_process_loses_no_interrupt(name, kind):
     assert set(outcomes(kind, CALLS[name]())) == {"raised"}
 
@@ -269,7 +260,6 @@ class Leave(Exception):
     """Leaves a group without waiting for its calls."""
 
 
-@pytest.mark.xfail(reason="close waits for a call that was never queued", strict=True)
 def test_a_group_closes_after_a_non_blocking_call_was_interrupted(tmp_path):
     run_python(
         f"""

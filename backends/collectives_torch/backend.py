@@ -63,7 +63,8 @@ class TorchBackend(Backend):
                 <= (storage := tensor.untyped_storage()).data_ptr() + storage.nbytes()
             )
         except RuntimeError:
-            plain = False
+            check_readable(tensor)  # which says why, unless a signal handler raised this
+            raise
         if not plain:
             check_readable(tensor)
             shape = tensor.shape

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from collectives.core.dtypes import DType
 from collectives.core.errors import ArgumentError, UnsupportedError
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.reductions import ReduceOp
 from collectives.core.specs import Device
 
@@ -35,8 +36,8 @@ def parse_int(value: Any, name: str) -> int:
     if not isinstance(value, bool):
         try:
             return operator.index(value)
-        except TypeError:
-            pass
+        except TypeError as error:
+            raise_if_interrupt(error)
     raise UnsupportedError(f"{name} must be an integer, but is {value!r}.")
 
 

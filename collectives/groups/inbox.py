@@ -13,6 +13,7 @@ import numpy as np
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Specs, Tree
 from collectives.groups.communicator import Communicator
 from collectives.groups.handshake.frames import MOST_TEXT
@@ -137,6 +138,7 @@ class Inbox:
         try:
             targets, finish = bind(message, message.header)
         except Exception as error:
+            raise_if_interrupt(error)
             if message.pending:
                 self._set_aside(message)
                 self._free_link()

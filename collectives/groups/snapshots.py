@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from collectives.core.errors import ArgumentError, CollectiveError
+from collectives.core.errors import ArgumentError
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.numbers import NUMBER_DTYPES
 from collectives.core.specs import Tree
 from collectives.plugins.registry import registry
@@ -36,12 +37,13 @@ class Snapshot:
     def parsed(self, parse: Callable[[], CallOptions]) -> Callable[[], CallOptions]:
         """Parse now. An error waits for the call's turn, so that all ranks hear of it."""
         try:
-            outcome: CallOptions | CollectiveError = parse()
-        except CollectiveError as error:
+            outcome: CallOptions | Exception = parse()
+        except Exception as error:
+            raise_if_interrupt(error)
             outcome = error
 
         def later() -> CallOptions:
-            if isinstance(outcome, CollectiveError):
+            if isinstance(outcome, Exception):
                 raise outcome
             self.check()
             return outcome
@@ -57,6 +59,7 @@ class Snapshot:
 def _copy(value: Tree) -> tuple[Tree, Described]:
     try:
         tensors, _, forest, _ = described = describe_one(value, "x")
-    except CollectiveError:  # the call itself will meet this, and tell the other ranks
+    except Exception as error:  # the call itself will meet this, and tell the other ranks
+        raise_if_interrupt(error)
         return value, NOTHING
     return forest.build(0, tensors) if forest else value, described

@@ -125,8 +125,12 @@ class WorkQueue:
                 add_context(error, name)
                 raise
 
-        self._queues.unheard[future] = None
-        self._enqueue(job, future)
+        try:
+            self._queues.unheard[future] = None
+            self._enqueue(job, future)
+        except BaseException:  # an interrupt: nobody may wait for a call that was never queued
+            self._queues.unheard.pop(future, None)
+            raise
         return future
 
     def run_after_current(self, work: Callable[[], None]) -> None:
@@ -152,13 +156,18 @@ class WorkQueue:
 
     def _enqueue(self, job: Callable[[], object], future: _Future) -> None:
         with self._lock:
+            # In this order, so that an interrupt leaves no job without a thread to run it.
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name="collectives", daemon=True)
+                thread.start()
+                self._thread = thread
             self._last = future
             self._jobs.put((job, future))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="collectives", daemon=True)
-                self._thread.start()
 
     def _serve(self) -> None:
+        with self._lock:
+            if self._thread is not threading.current_thread():  # its start was interrupted
+                return
         while True:
             try:
                 self._run_next(self._idle_seconds)

@@ -18,6 +18,7 @@ from collectives.core.errors import (
     UnsupportedError,
     add_context,
 )
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.numbers import NUMBER_DTYPES, PYTHON
 from collectives.core.specs import Specs, Tensor, TensorSpec, Tree
 from collectives.plugins.backend import Backend
@@ -160,7 +161,8 @@ class OutputLayout:
         backend = self.backends[self.targets[0].device.backend]
         try:
             backend.check_writable(out)
-        except CollectiveError:  # `OutputBuffers` says why, and where
+        except CollectiveError as error:  # `OutputBuffers` says why, and where
+            raise_if_interrupt(error)
             return None
         view = backend.writable_view(out)
         return view if view is not None and view.flags.c_contiguous else None

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from collectives.core.errors import CollectiveError, add_context
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Tree
 from collectives.runtime.tracing import active_traces, record
 
@@ -58,6 +59,7 @@ def entry_point(operation: Callable[P, T]) -> Callable[P, T]:
                 untraced = sys.modules["torch"].compiler.disable(operation)
             return untraced(*args, **kwargs)  # type: ignore[no-any-return]
         except CollectiveError as error:
+            raise_if_interrupt(error)  # which inner code may have taken for a fault of its own
             add_context(error, operation.__name__)
             raise
 

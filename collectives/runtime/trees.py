@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import optree
 
 from collectives.core.errors import ArgumentError, MismatchError
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.locks import fork_safe_lock
 from collectives.core.specs import Tensor, Tree
 from collectives.plugins.registry import registry
@@ -93,7 +94,8 @@ def _rebuild(kind: Any, keys: Any, values: Iterable[Any]) -> Any:
     try:
         mapping = kind(items)
         return mapping if mapping.keys() == items.keys() else items
-    except (TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError) as error:
+        raise_if_interrupt(error)
         return items
 
 

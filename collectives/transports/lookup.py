@@ -1,9 +1,9 @@
 """Finds transports, without waking the plugins that offer them."""
 
-import contextlib
 from functools import cache
 
 from collectives.core.errors import ArgumentError
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Transport
 from collectives.transports.shm import SharedMemory
@@ -16,8 +16,10 @@ def known_transports() -> list[Transport]:
         if plugin.parts:
             found += plugin.parts.transports
         elif plugin.dormant and plugin.hooks:
-            with contextlib.suppress(Exception):  # it is reported when the plugin wakes
+            try:
                 found += plugin.hooks.transports()
+            except Exception as error:  # it is reported when the plugin wakes
+                raise_if_interrupt(error)
     return sorted(found, key=lambda transport: -transport.priority)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, PeerError
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Tree
 from collectives.groups.handshake import frames
 from collectives.groups.handshake.compare import Agreement, agree
@@ -77,7 +78,8 @@ class Handshake:
             try:
                 if guess.planned.plan:
                     guess.planned.plan.bind(invocation)
-            except CollectiveError:  # it may be the guess that is wrong, and not the call
+            except CollectiveError as error:  # it may be the guess that is wrong, and not the call
+                raise_if_interrupt(error)
                 guess = None
             except Exception as error:
                 self.refuse(error, timeout)
@@ -167,6 +169,7 @@ class Handshake:
 
     def refuse(self, error: Exception, timeout: float | None) -> NoReturn:
         """Tell the other ranks of `error`, in place of this rank's next frame."""
+        raise_if_interrupt(error)  # which must not wait for them
         text = write_refusal(error)
         try:
             shared = self._share_without_plan(text, b"", timeout)
