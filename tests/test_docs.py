@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -32,6 +33,20 @@ def test_docstrings(name):
     failed, tried = doctest.testmod(importlib.import_module(name), globs=scope, optionflags=FLAGS)
     assert tried
     assert not failed
+
+
+COLLECTIVES = [name for name in vars(collectives.CollectiveOps) if not name.startswith("_")]
+GROUP_ONLY = ["barrier", "send", "recv", "replicate", "synchronize", "new_group", "split"]
+OPERATIONS = [getattr(collectives.Dispatcher, name) for name in COLLECTIVES]
+OPERATIONS += [getattr(collectives.Group, name) for name in COLLECTIVES + GROUP_ONLY]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda each: each.__qualname__)
+def test_an_operation_names_every_argument_and_has_an_example(operation):
+    prose, _, example = operation.__doc__.partition(">>>")
+    _, *parameters = inspect.signature(operation).parameters
+    assert set(parameters) <= set(re.findall(r"\w+", " ".join(prose.split("`")[1::2])))
+    assert f".{operation.__name__}(" in example
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from collectives import ArgumentError, Backend, Device, TensorSpec, UnsupportedError, as_dtype
 
@@ -32,7 +31,7 @@ class ArrayApiBackend(Backend):
         device = self._device(tensor.__array_namespace__(), getattr(tensor, "device", None))
         return TensorSpec(view.shape, _as_dtype(view.dtype), device)
 
-    def to_host(self, tensor: Any) -> NDArray[Any]:
+    def to_host(self, tensor: Any) -> np.ndarray:
         try:
             if tensor.__dlpack_device__()[0] == _DLPACK_CPU:
                 return np.from_dlpack(tensor)
@@ -40,7 +39,7 @@ class ArrayApiBackend(Backend):
             raise _unreadable(tensor, f"NumPy cannot read it through DLPack ({error})") from error
         raise _unreadable(tensor, "it is not in host memory")
 
-    def from_host(self, array: NDArray[Any], device: Device) -> Any:
+    def from_host(self, array: np.ndarray, device: Device) -> Any:
         library, place = self._libraries[device.kind], self._places[device.kind][device.index or 0]
         tensor = library.from_dlpack(array)
         return tensor if place is None or tensor.device == place else tensor.to_device(place)

@@ -12,18 +12,17 @@ import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
-from numpy.typing import NDArray
 
 from collectives import ArgumentError, Backend, Device, TensorSpec, UnsupportedError, as_dtype
 from collectives_jax.local import WIDE_DTYPES, JaxLocal
 from collectives_jax.names import TRACED, device_for, jax_device, our_device, sharding_for
 from collectives_jax.state import restated
 
-Upload = Callable[[NDArray[Any]], jax.Array]
+Upload = Callable[[np.ndarray], jax.Array]
 
 
 @lru_cache(maxsize=4096)
-def _spec(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> TensorSpec:
+def _spec(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> TensorSpec:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         raise UnsupportedError("it is a PRNG key. Pass jax.random.key_data(key).")
     if sharding is None:
@@ -37,7 +36,7 @@ def _spec(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> Tens
     return TensorSpec(shape, as_dtype(dtype), device_for(sharding))
 
 
-def _direct_upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Upload:
+def _direct_upload(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Upload:
     """What JAX's public functions end in, without their checks: a quarter of their time."""
     from jaxlib.xla_client import batched_device_put
 
@@ -57,12 +56,12 @@ def _direct_upload_works(device: Device) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _upload(shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Upload:
+def _upload(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Upload:
     if not device.spread and _direct_upload_works(device):
         return _direct_upload(shape, dtype, device)
     sharding = sharding_for(device)
 
-    def upload(array: Any) -> jax.Array:
+    def upload(array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(shape, sharding, lambda at: array[at], dtype)
 
     return upload
@@ -78,7 +77,7 @@ def _check_fits(shape: tuple[int, ...], sharding: Sharding) -> None:
         ) from error
 
 
-def _take_apart(node: Any) -> tuple[list[Any], PyTreeDef, list[Any]]:
+def _take_apart(node: object) -> tuple[list[object], PyTreeDef, list[object]]:
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=_below_the_top())
     return [child for _, child in pairs], structure, [_plain(key) for (key,), _ in pairs]
 
@@ -88,7 +87,7 @@ def _below_the_top() -> Callable[[object], bool]:
     return lambda _: next(seen) > 0
 
 
-def _plain(key: Any) -> Any:
+def _plain(key: object) -> object:
     """JAX's key as a dict or a named tuple would have it, so that those match it."""
     return next((getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)), key)
 
@@ -162,15 +161,15 @@ class JaxBackend(Backend):
     def thread_state(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
         return partial(jax.enable_x64, jax.enable_x64.value)
 
-    def to_host(self, tensor: jax.Array) -> NDArray[Any]:
+    def to_host(self, tensor: jax.Array) -> np.ndarray:
         return np.asarray(tensor)
 
-    def start_download(self, tensor: jax.Array) -> Callable[[], NDArray[Any]]:
+    def start_download(self, tensor: jax.Array) -> Callable[[], np.ndarray]:
         # JAX keeps a downloaded copy for as long as the array lives, so download a twin of it.
         shards = [shard.data for shard in tensor.addressable_shards]
         twin = jax.make_array_from_single_device_arrays(tensor.shape, tensor.sharding, shards)
         twin.copy_to_host_async()
         return lambda: np.asarray(twin)
 
-    def from_host(self, array: NDArray[Any], device: Device) -> jax.Array:
+    def from_host(self, array: np.ndarray, device: Device) -> jax.Array:
         return _upload(array.shape, array.dtype, device)(array)

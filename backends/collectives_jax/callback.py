@@ -39,7 +39,7 @@ def _run(call: Call, tensors: Sequence[Array], weights: Weights | None = None) -
         "weights": weights and weights.given,
     }
 
-    def on_host(*arrays: Any) -> Any:
+    def on_host(*arrays: Array) -> object:
         return emulated.reduce(list(map(np.asarray, arrays)), **options)
 
     def exactly(*arrays: Array) -> Array:
@@ -52,7 +52,9 @@ def _run(call: Call, tensors: Sequence[Array], weights: Weights | None = None) -
         fold = differentiable = jax.custom_jvp(exactly)
 
         @differentiable.defjvp
-        def as_on_device(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        def as_on_device(
+            primals: Sequence[Array], tangents: Sequence[Array]
+        ) -> tuple[Array, Array]:
             _, tangent = jax.jvp(lambda *xs: dispatch.reduce(xs, **options), primals, tangents)
             return fold(*primals), tangent
 

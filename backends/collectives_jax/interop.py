@@ -25,7 +25,7 @@ from collectives_jax.state import restated
 __all__ = ["from_jax", "to_jax"]
 
 
-def from_jax(array: Any, mesh: Mesh | None = None) -> Any:
+def from_jax(array: jax.Array, mesh: Mesh | None = None) -> Any:
     """The sharded tensor, or tree of them, that shares its shards with a JAX array or tree.
 
     `mesh` has the shape of JAX's, and is needed where ranks are involved: its positions held here
@@ -79,7 +79,7 @@ def _check_indices(
             )
 
 
-def _taken_apart(array: Any, mesh: Mesh | None) -> tuple[list[jax.Array], ShardSpec]:
+def _taken_apart(array: jax.Array, mesh: Mesh | None) -> tuple[list[jax.Array], ShardSpec]:
     sharding = _named_sharding(array)
     cuts = [entry if isinstance(entry, tuple) else (entry,) for entry in tuple(sharding.spec)]
     cuts = [tuple(filter(None, cut)) for cut in cuts]
@@ -106,7 +106,7 @@ def _taken_apart(array: Any, mesh: Mesh | None) -> tuple[list[jax.Array], ShardS
     return shards, spec
 
 
-def _named_sharding(array: Any) -> NamedSharding:
+def _named_sharding(array: jax.Array) -> NamedSharding:
     concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     sharding = array.sharding if concrete else None
     if not isinstance(sharding, NamedSharding):
@@ -121,7 +121,7 @@ def _named_sharding(array: Any) -> NamedSharding:
     return sharding
 
 
-def _mesh_for(array: jax.Array, devices: np.ndarray[Any, Any], names: list[Any]) -> Mesh:
+def _mesh_for(array: jax.Array, devices: np.ndarray, names: list[str]) -> Mesh:
     if not array.is_fully_addressable:
         raise UnsupportedError(
             "from_jax: the array has shards in other processes. Pass a mesh over their ranks."

@@ -88,7 +88,7 @@ class _Runner:
             self._places = [holders.index(self._devices[i]) for i in self._call.receivers]
         return list(map(result.addressable_data, self._places))
 
-    def _shards(self, tensors: Sequence[Any]) -> list[Array]:
+    def _shards(self, tensors: Sequence[Array]) -> list[Array]:
         shards = [
             x if x.committed else _local.move(x, home) for x, home in zip(tensors, self._homes)
         ]
@@ -101,7 +101,7 @@ class _Runner:
                 return list(map(_local.copy, shards, self._homes))
         return shards
 
-    def _operands(self, weights: Weights | None) -> tuple[Any, ...]:
+    def _operands(self, weights: Weights | None) -> tuple[object, ...]:
         if weights is None:
             return ()
         dtype = np.float32 if is_narrow_float(self._call.leaf.dtype) else self._call.leaf.dtype

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike
 
 from collectives import Device, Local, ReduceOp, TensorSpec
 from collectives_jax.names import TRACED, sharding_for
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Elementwise, because XLA's reductions over an axis can drop NaN.
 _COMBINE: dict[ReduceOp, Callable[[Array, Array], Array]] = {
@@ -34,7 +35,7 @@ with jax.core.eval_context():
     _EVALUATING = get_opaque_trace_state()  # operations run now, and are not being traced
 
 
-def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+def is_narrow_float(dtype: np.dtype) -> bool:
     return dtype.itemsize < 4 and bool(jnp.issubdtype(dtype, jnp.floating))
 
 
@@ -60,14 +61,14 @@ def _outside_callers_state(method: Function) -> Function:
     `jax.set_mesh`, JAX refuses arrays that are not on that whole mesh.
     """
 
-    def without_mesh(*args: Any) -> Any:
+    def without_mesh(*args: object) -> object:
         if jax.sharding.get_abstract_mesh().empty:
             return method(*args)
         with jax.set_mesh(None):
             return method(*args)
 
     @functools.wraps(method)
-    def apart(*args: Any) -> Any:
+    def apart(*args: object) -> object:
         if get_opaque_trace_state() == _EVALUATING:
             return without_mesh(*args)
         if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(args)):
@@ -108,21 +109,25 @@ def _extreme(op: ReduceOp, arrays: Sequence[Array]) -> Array:
 
 
 @_extreme.defjvp
-def _share_among_ties(op: ReduceOp, primals: Any, tangents: Any) -> tuple[Array, Any]:
+def _share_among_ties(
+    op: ReduceOp, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Any]:
     extreme = _extreme(op, primals[0])
     wins = [((x == extreme) | jnp.isnan(x)).astype(x.dtype) for x in primals[0]]
     return extreme, sum(t * (won / sum(wins)) for t, won in zip(tangents[0], wins))
 
 
 @jax.custom_jvp
-def _quotient(x: Array, divisor: Any) -> Array:
+def _quotient(x: Array, divisor: ArrayLike) -> Array:
     # XLA turns a division by one number into a product with its reciprocal, unless the divisor
     # might differ from one element to the next.
     return x / jnp.where(x == x, divisor, x).astype(x.dtype)
 
 
 @_quotient.defjvp
-def _whatever_the_values(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _whatever_the_values(
+    primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
     x, divisor = primals
     return _quotient(x, divisor), tangents[0] / jnp.asarray(divisor, x.dtype)
 
@@ -157,13 +162,13 @@ class JaxLocal(Local):
         return bit_exact(lambda x: lax.reshape(x, shape), tensor)
 
     @_outside_callers_state
-    def cast(self, tensor: Array, dtype: np.dtype[Any]) -> Array:
+    def cast(self, tensor: Array, dtype: np.dtype) -> Array:
         # An array made under jax.enable_x64 outlives it, and would be narrowed before the cast.
         with jax.enable_x64(True) if tensor.dtype in WIDE_DTYPES else contextlib.nullcontext():
             return lax.convert_element_type(tensor, dtype)
 
     @_outside_callers_state
-    def bitcast(self, flat: Array, dtype: np.dtype[Any]) -> Array:
+    def bitcast(self, flat: Array, dtype: np.dtype) -> Array:
         if flat.dtype.kind == "b" or dtype.kind == "b":
             return flat.astype(dtype)
         if flat.dtype.kind == "c":
@@ -196,7 +201,7 @@ class JaxLocal(Local):
         compiled = jax.jit(function)
 
         @_outside_callers_state
-        def run(tensors: Any, *numbers: Any) -> Any:
+        def run(tensors: Sequence[Array], *numbers: Array) -> object:
             return compiled(together(tensors) if isinstance(tensors, list) else tensors, *numbers)
 
         return run  # type: ignore[return-value]

@@ -67,6 +67,6 @@ def run(
     return results
 
 
-def _is_dense(array: Any) -> bool:
+def _is_dense(array: object) -> bool:
     """MPI would take Fortran order too, and add it to a peer's rows."""
     return type(array) is np.ndarray and array.flags.carray and array.dtype.isnative

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from collectives import Link, Meeting, Transport, UnsupportedError
 
@@ -34,7 +34,7 @@ class Mpi(Transport):
         # An MPI that is not the launcher's own makes each process a world of one.
         return self.wrap(MPI.COMM_WORLD, timeout) if MPI.COMM_WORLD.size > 1 else None
 
-    def wrap(self, handle: Any, timeout: float | None) -> Link | None:
+    def wrap(self, handle: object, timeout: float | None) -> Link | None:
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi is None or not isinstance(handle, mpi.Comm):
             return None
@@ -56,7 +56,7 @@ class Mpi(Transport):
             link.abort_at_exit()
 
 
-def _require_running(mpi: Any) -> None:
+def _require_running(mpi: ModuleType) -> None:
     """Any other call would abort the process."""
     if mpi.Is_finalized() or not mpi.Is_initialized():
         raise UnsupportedError("MPI is not running: call this between MPI.Init and MPI.Finalize.")

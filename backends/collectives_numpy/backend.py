@@ -1,10 +1,8 @@
 """NumPy arrays and scalars."""
 
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from collectives import Backend, Device, Memory, TensorSpec, UnsupportedError, as_dtype
 
@@ -13,7 +11,7 @@ _ARITHMETIC = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "_
 
 
 @lru_cache(maxsize=4096)
-def _spec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> TensorSpec:
+def _spec(shape: tuple[int, ...], dtype: np.dtype) -> TensorSpec:
     return TensorSpec(shape, as_dtype(dtype), _DEVICE)
 
 
@@ -44,35 +42,35 @@ class NumpyBackend(Backend):
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray | np.generic)
 
-    def describe(self, tensor: NDArray[Any]) -> TensorSpec:
+    def describe(self, tensor: np.ndarray) -> TensorSpec:
         spec = _spec(tensor.shape, tensor.dtype)
         kind: type = type(tensor)
         if kind is not np.ndarray and kind is not tensor.dtype.type:
             _check_class(kind, tensor.dtype)
         return spec
 
-    def to_host(self, tensor: NDArray[Any]) -> NDArray[Any]:
+    def to_host(self, tensor: np.ndarray) -> np.ndarray:
         dtype = tensor.dtype
         if type(tensor) is np.ndarray and dtype.isnative:
             return tensor
         return np.asarray(tensor, None if dtype.isnative else dtype.newbyteorder("="))
 
-    def from_host(self, array: NDArray[Any], device: Device) -> NDArray[Any]:
+    def from_host(self, array: np.ndarray, device: Device) -> np.ndarray:
         return array
 
-    def check_writable(self, tensor: NDArray[Any]) -> None:
+    def check_writable(self, tensor: np.ndarray) -> None:
         if isinstance(tensor, np.generic) or not tensor.flags.writeable:
             raise UnsupportedError(
                 "it is read-only. Pass a writable array, or None to get a new one."
             )
 
-    def write(self, out: NDArray[Any], value: NDArray[Any]) -> None:
+    def write(self, out: np.ndarray, value: np.ndarray) -> None:
         np.copyto(np.asarray(out), value)
 
-    def writable_view(self, out: NDArray[Any]) -> NDArray[Any] | None:
+    def writable_view(self, out: np.ndarray) -> np.ndarray | None:
         return np.asarray(out) if out.dtype.isnative else None
 
-    def memory(self, tensor: NDArray[Any]) -> Memory | None:
+    def memory(self, tensor: np.ndarray) -> Memory | None:
         if isinstance(tensor, np.generic):
             return None
         return Memory(tensor.__array_interface__["data"][0], tensor.strides)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
-from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from collectives import (
@@ -122,12 +121,12 @@ class TorchBackend(Backend):
 
         return same_state
 
-    def to_host(self, tensor: torch.Tensor) -> NDArray[Any]:
+    def to_host(self, tensor: torch.Tensor) -> np.ndarray:
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         return host.view(tensor)
 
-    def start_download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+    def start_download(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
         if not tensor.is_cuda:
             return super().start_download(tensor)
         # torch would apply a lazy sign on the host, before the copy has landed there.
@@ -135,13 +134,13 @@ class TorchBackend(Backend):
         staging = _pinned(tensor.shape, tensor.dtype).copy_(source, non_blocking=True)
         copied = torch.cuda.current_stream(tensor.device).record_event()
 
-        def wait() -> NDArray[Any]:
+        def wait() -> np.ndarray:
             copied.synchronize()
             return host.view(staging)
 
         return wait
 
-    def from_host(self, array: NDArray[Any], device: Device) -> torch.Tensor:
+    def from_host(self, array: np.ndarray, device: Device) -> torch.Tensor:
         staging, finish = self.allocator(TensorSpec(array.shape, array.dtype, device))()
         staging[...] = array
         return finish()
@@ -177,7 +176,7 @@ class TorchBackend(Backend):
         writes.announce_write(out)
         out.data.copy_(value)
 
-    def writable_view(self, out: torch.Tensor) -> NDArray[Any] | None:
+    def writable_view(self, out: torch.Tensor) -> np.ndarray | None:
         if not out.is_cpu or out.is_conj() or out.is_neg():
             return None
         writes.announce_write(out)

@@ -78,7 +78,7 @@ def _filled(leaf: Leaf, rank: int, x: Any, out: Any) -> tuple[Any, torch.Tensor]
     return result, torch.from_numpy(result if leaf.op else result.reshape(-1).view(np.uint8))
 
 
-def _is_dense(out: Any) -> bool:
+def _is_dense(out: object) -> bool:
     if isinstance(out, torch.Tensor):
         return out.is_contiguous() and not out.is_conj() and not out.is_neg()
     return type(out) is np.ndarray and out.flags.carray and out.dtype.isnative

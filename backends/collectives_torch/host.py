@@ -6,17 +6,15 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from collectives import TensorSpec, UnsupportedError, pool
 from collectives_torch import modes
 from collectives_torch.names import numpy_dtype, torch_dtype
 
-Slot = tuple[NDArray[Any], Callable[[], torch.Tensor]]
+Slot = tuple[np.ndarray, Callable[[], torch.Tensor]]
 
 _CPU = torch.device("cpu")
 _HUGE_PAGES_FROM = 4 << 20  # as NumPy does
@@ -29,7 +27,7 @@ class _Window(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
     __slots__ = ("owner",)
 
 
-def view(tensor: torch.Tensor) -> NDArray[Any]:
+def view(tensor: torch.Tensor) -> np.ndarray:
     """The memory of a CPU tensor, whatever its conjugate and negative bits say.
 
     `Tensor.numpy` would make the caller's storage unresizable for good, and DLPack has no bfloat16

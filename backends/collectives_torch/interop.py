@@ -169,7 +169,7 @@ def _check_shard(tensor: DTensor, spec: ShardSpec) -> None:
         )
 
 
-def _check_gradient(operation: str, tensor: torch.Tensor, placements: Sequence[Any]) -> None:
+def _check_gradient(operation: str, tensor: torch.Tensor, placements: Sequence[object]) -> None:
     for each in placements if tensor.requires_grad and torch.is_grad_enabled() else ():
         if isinstance(each, Partial) and each != Partial():
             raise GradientError(
@@ -178,7 +178,7 @@ def _check_gradient(operation: str, tensor: torch.Tensor, placements: Sequence[A
             )
 
 
-def _our_placement(placement: Any) -> Replicate | Shard | Partial:
+def _our_placement(placement: object) -> Replicate | Shard | Partial:
     # Subclasses, such as the strided shards of FSDP over tensor parallelism, mean something else.
     if type(placement) is dtensor.Replicate:
         return Replicate()

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -53,12 +52,12 @@ class TorchLocal(Local):
     def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         return tensor if tensor.shape == shape else tensor.reshape(shape)
 
-    def cast(self, tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    def cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
         if tensor.is_complex() and dtype.kind != "c":  # the gradient of a real member
             tensor = tensor.real
         return tensor.to(torch_dtype(dtype))
 
-    def bitcast(self, flat: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    def bitcast(self, flat: Tensor, dtype: np.dtype) -> Tensor:
         return reinterpreted(flat, torch_dtype(dtype))
 
     def zeros(self, spec: TensorSpec) -> Tensor:
@@ -76,5 +75,5 @@ class TorchLocal(Local):
         # CUDA would multiply by the reciprocal of a Python number.
         return tensor / tensor.new_full((), divisor)
 
-    def computes(self, dtype: np.dtype[Any]) -> bool:
+    def computes(self, dtype: np.dtype) -> bool:
         return not dtype.name.startswith(("float8", "uint16", "uint32", "uint64"))

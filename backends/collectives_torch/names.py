@@ -1,7 +1,6 @@
 """torch's dtypes and devices, to and from the library's."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ numpy_dtype = cache(as_dtype)
 
 
 @cache
-def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
     found = getattr(torch, dtype.name, None)
     if not isinstance(found, torch.dtype):
         raise UnsupportedError(

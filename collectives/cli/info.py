@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def gather() -> dict[str, Any]:
+def gather() -> dict[str, object]:
     """This imports the framework of every plugin."""
     from collectives.transports.lookup import known_transports
 
@@ -44,7 +44,7 @@ def check_engine(name: str) -> None:
         raise ArgumentError(f"no engine {name!r} is loaded. These are: {', '.join(known)}.")
 
 
-def machine() -> dict[str, Any]:
+def machine() -> dict[str, object]:
     kernel = program.kernel  # type: ignore[attr-defined]
     return {
         "collectives": collectives.__version__,
@@ -54,8 +54,8 @@ def machine() -> dict[str, Any]:
     }
 
 
-def _backend(backend: Backend) -> dict[str, Any]:
-    facts: dict[str, Any] = {"name": backend.name, "version": None, "devices": [], "error": None}
+def _backend(backend: Backend) -> dict[str, object]:
+    facts: dict[str, object] = {"name": backend.name, "version": None, "devices": [], "error": None}
     try:
         facts["version"] = backend.version()
         facts["devices"] = list(map(str, backend.devices()))
@@ -64,7 +64,7 @@ def _backend(backend: Backend) -> dict[str, Any]:
     return facts
 
 
-def _engine(engine: Engine) -> dict[str, Any]:
+def _engine(engine: Engine) -> dict[str, object]:
     return {
         "name": engine.name,
         "priority": engine.priority,
@@ -73,7 +73,7 @@ def _engine(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _plugin(plugin: Plugin) -> dict[str, Any]:
+def _plugin(plugin: Plugin) -> dict[str, object]:
     status = "not installed" if plugin.absent else "failed" if plugin.error else "loaded"
     return {"name": plugin.name, "status": status, "error": plugin.error}
 

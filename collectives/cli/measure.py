@@ -11,7 +11,7 @@ from collectives.cli.timing import race
 from collectives.core.dtypes import Array, DType
 from collectives.core.errors import RouteError
 from collectives.core.operations import OPERATIONS
-from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.core.specs import Device, Tensor, TensorSpec, Tree
 from collectives.lists.dispatcher import Dispatcher
 from collectives.plugins.backend import Backend
 from collectives.runtime.plan import Explanation
@@ -44,7 +44,7 @@ class Case(NamedTuple):
     def options(self) -> dict[str, Any]:
         return {"op": self.op} if OPERATIONS[self.operation].combine == "fold" else {}
 
-    def arguments(self, members: Sequence[Any]) -> tuple[Any, ...]:
+    def arguments(self, members: Sequence[Tensor]) -> tuple[object, ...]:
         one = OPERATIONS[self.operation].senders == "one"
         return (members[0], self.devices) if one else (members,)
 
@@ -62,7 +62,7 @@ def bus_factor(operation: str, members: int) -> float:
 class _Contender:
     """Makes the call and waits for it. It keeps the first results, to be checked."""
 
-    def __init__(self, case: Case, call: Callable[[], Any], how: Explanation) -> None:
+    def __init__(self, case: Case, call: Callable[[], Tree], how: Explanation) -> None:
         self.how, self._call = how, call
         self._rooted = OPERATIONS[case.operation].rooted
         self._waits = [(i, backend_of(d).wait) for i, d in enumerate(case.devices) if _queues(d)]

@@ -62,7 +62,7 @@ class Row:
         )
 
 
-def write(path: Path, machine: dict[str, Any], rows: Sequence[Row]) -> None:
+def write(path: Path, machine: dict[str, object], rows: Sequence[Row]) -> None:
     document = {"format": FORMAT, "version": VERSION, "machine": machine}
     path.write_text(json.dumps(document | {"rows": list(map(asdict, rows))}, indent=1) + "\n")
 

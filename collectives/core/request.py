@@ -47,7 +47,7 @@ def parse_route(route: object) -> str:
     raise ArgumentError(f"route is {route!r}, but must be 'auto', 'native' or 'emulated'.")
 
 
-def parse_list(values: Any, name: str) -> list[Any]:
+def parse_list(values: object, name: str) -> list[Any]:
     """The entries of a sequence, or of a tensor of any framework."""
     if hasattr(values, "tolist"):
         try:

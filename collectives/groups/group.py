@@ -1,12 +1,14 @@
 """`Group`: one rank's handle on some ranks."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn, Self
+from concurrent.futures import Future
+from typing import Any, Literal, NoReturn, Self, overload
 
+from collectives.core.annotations import T
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.operations import OPERATIONS
 from collectives.core.request import Request, parse_int, parse_list
-from collectives.core.specs import Device
+from collectives.core.specs import Device, Tree
 from collectives.groups import gradients
 from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
 from collectives.groups.communicator import DEFAULT_TIMEOUT, Communicator, parse_timeout
@@ -30,6 +32,18 @@ class Group(Operations):
 
     Get one from `launch`, `init`, `connect` or `wrap`. `rank`, `root`, `src` and `dst` are
     positions in this group. `ranks`, `in` and a `PeerError`'s `ranks` are world ranks.
+
+    An operation takes this rank's tensor, Python number, or tree of them. These arguments recur:
+
+    - `op` is a `ReduceOp`, its name, or torch's `ReduceOp`.
+    - `out` receives the result and is returned. It may be the input.
+    - `dtype` casts the input first.
+    - `route` is `"auto"`, `"native"` (raise rather than emulate) or `"emulated"`.
+    - `async_op=True` returns a `concurrent.futures.Future` at once. Leave the tensors alone until
+      it is done.
+    - `weight` is this rank's, and goes with `op="mean"`. A rank of weight 0 is ignored.
+    - `deterministic` gives the bits of a left fold in rank order, on any device.
+    - `grad` is `"sum"` if the ranks' losses add up, or `"replicated"` if all compute the same one.
     """
 
     def __init__(self, link: Link, transport: str, timeout: float | None = DEFAULT_TIMEOUT) -> None:
@@ -102,7 +116,7 @@ class Group(Operations):
         return self._communicator.world.device
 
     @device.setter
-    def device(self, device: Any) -> None:
+    def device(self, device: object) -> None:
         self._communicator.world.device = parse_device(device)
 
     def __contains__(self, rank: object) -> bool:
@@ -122,7 +136,7 @@ class Group(Operations):
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a Group belongs to its rank, and cannot be pickled.")
 
-    def explain(self, operation: str, /, *args: Any, **kwargs: Any) -> Explanation:
+    def explain(self, operation: str, /, *args: object, **kwargs: object) -> Explanation:
         """How a collective with these arguments would run, and why. All ranks call it.
 
         The arguments are checked and compared as in the call itself, but no payload moves.
@@ -139,14 +153,40 @@ class Group(Operations):
         )
         return explanation
 
+    @overload
+    def barrier(self, *, async_op: Literal[False] = ...) -> None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[True]) -> Future[None]: ...
+    @overload
+    def barrier(self, *, async_op: bool) -> Any: ...
     @entry_point
-    def barrier(self, *, async_op: bool = False) -> Any:
-        """Wait until every rank has called this."""
+    def barrier(self, *, async_op: bool = False) -> object:
+        """Wait until every rank has called this. See `Group` for `async_op`.
+
+        >>> collectives.launch(lambda world: world.barrier(), 2)
+        [None, None]
+        """
         return self._call("barrier", lambda: _BARRIER, None, None, async_op)
 
+    @overload
+    def send(
+        self, x: Tree, dst: int, tag: int = ..., *, async_op: Literal[False] = ...
+    ) -> None: ...
+    @overload
+    def send(
+        self, x: Tree, dst: int, tag: int = ..., *, async_op: Literal[True]
+    ) -> Future[None]: ...
+    @overload
+    def send(self, x: Tree, dst: int, tag: int = ..., *, async_op: bool) -> Any: ...
     @entry_point
-    def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
-        """Give `x` to the `recv` of `dst` that has this tag. It may block until then."""
+    def send(self, x: Tree, dst: int, tag: int = 0, *, async_op: bool = False) -> object:
+        """Send `x`, of any shape, to the `recv` of rank `dst` that has this `tag`.
+
+        It may block until that `recv` is called. See `Group` for `async_op`.
+
+        >>> collectives.launch(lambda w: w.send(np.arange(2), 1) if w.is_main else w.recv(0), 2)
+        [None, array([0, 1])]
+        """
         dst, tag = self._peer(dst, "dst"), _tag(tag)
         queue, send = self._communicator.queues.to(dst), self._messages.send
         if not async_op:
@@ -154,11 +194,50 @@ class Group(Operations):
         held = Snapshot(x, None)
         return queue.submit("send", lambda: held.finish(send(held.x, dst, tag, held.check)))
 
+    @overload
+    def recv(
+        self,
+        src: int,
+        tag: int = ...,
+        device: object = ...,
+        *,
+        out: Tree = ...,
+        async_op: Literal[False] = ...,
+    ) -> Tree: ...
+    @overload
+    def recv(
+        self,
+        src: int,
+        tag: int = ...,
+        device: object = ...,
+        *,
+        out: Tree = ...,
+        async_op: Literal[True],
+    ) -> Future[Tree]: ...
+    @overload
+    def recv(
+        self, src: int, tag: int = ..., device: object = ..., *, out: Tree = ..., async_op: bool
+    ) -> Any: ...
     @entry_point
     def recv(
-        self, src: int, tag: int = 0, device: Any = None, *, out: Any = None, async_op: bool = False
-    ) -> Any:
-        """The oldest value that `src` has sent with this tag, whatever its shape and keys."""
+        self,
+        src: int,
+        tag: int = 0,
+        device: object = None,
+        *,
+        out: Tree = None,
+        async_op: bool = False,
+    ) -> object:
+        """Return the oldest value that rank `src` has sent with this `tag`.
+
+        It has the sender's shape and keys. It lands in `out`, else on `device`, else on the group's
+        device. See `Group` for `async_op`.
+
+        >>> def talk(w):
+        ...     return w.send(np.arange(2), 1) if w.is_main else w.recv(0, device="torch:cpu")
+        >>> collectives.launch(talk, 2)
+        [None, tensor([0, 1])]
+        """
         src, tag = self._peer(src, "src"), _tag(tag)
         queue, recv = self._communicator.queues.coming_from(src, tag), self._messages.recv
         onto = None if device is None else parse_device(device)
@@ -167,7 +246,7 @@ class Group(Operations):
         held = Snapshot(None, out)
         return queue.submit("recv", lambda: held.finish(recv(src, tag, onto, held.out)))
 
-    def _peer(self, value: Any, name: str) -> int:
+    def _peer(self, value: object, name: str) -> int:
         peer = parse_int(value, name)
         if not 0 <= peer < self.size:
             raise OutOfRangeError(f"{name} is {peer}, but the ranks are 0 to {self.size - 1}.")
@@ -176,19 +255,33 @@ class Group(Operations):
         return peer
 
     @entry_point
-    def replicate(self, x: Any) -> Any:
-        """A copy of `x`, made with no communication, whose backward sums the ranks' gradients.
+    def replicate(self, x: T) -> T:
+        """Copy `x`, with no communication. The backward pass sums the ranks' gradients.
 
-        It goes where a value that all ranks hold enters work that is split among them.
+        All ranks pass one shape. Use it where a value that they all hold enters work that is split.
+
+        >>> def gradient(world):
+        ...     x = torch.ones(1, requires_grad=True)
+        ...     return torch.autograd.grad(world.replicate(x) * (world.rank + 1), x)[0]
+        >>> collectives.launch(gradient, 2)
+        [tensor([3.]), tensor([3.])]
         """
-        return gradients.replicate(self._communicator, x)
+        copy: T = gradients.replicate(self._communicator, x)
+        return copy
 
     @entry_point
-    def synchronize(self, x: Any = None) -> None:
+    def synchronize(self, x: Tree = None) -> None:
         """Wait for this rank's non-blocking calls in the group, then for work on its devices.
 
         Those are the default device, and the devices of the tensors in `x`. It raises the first
-        error of those calls that no future has been asked for.
+        error of those calls that no future has been asked for. It is no barrier.
+
+        >>> def step(world):
+        ...     future = world.all_reduce(1, async_op=True)
+        ...     world.synchronize()
+        ...     return future.done()
+        >>> collectives.launch(step, 2)
+        [True, True]
         """
         self._communicator.queues.drain()
         _raise_first(self._communicator.queues.take_errors())
@@ -198,7 +291,13 @@ class Group(Operations):
 
     @entry_point
     def new_group(self, ranks: Iterable[int]) -> "Group | None":
-        """A group of these positions, in this order. All ranks call it; the others get None."""
+        """Make a group of the positions `ranks`, in that order.
+
+        All ranks call it, with the same list. Those that are left out get None.
+
+        >>> collectives.launch(lambda w: (group := w.new_group([2, 0])) and group.rank, 3)
+        [1, None, 0]
+        """
 
         def positions() -> list[int]:
             chosen = [parse_int(rank, "each of ranks") for rank in parse_list(ranks, "ranks")]
@@ -272,7 +371,7 @@ def _raise_first(unheard: list[BaseException]) -> None:
         raise unheard[0]
 
 
-def _tag(value: Any) -> int:
+def _tag(value: object) -> int:
     tag = parse_int(value, "tag")
     if not -(2**63) <= tag < 2**63:
         raise ArgumentError(f"tag is {tag}, but must fit in 64 bits.")

@@ -1,10 +1,14 @@
 """The collective operations as one rank calls them. `Group` adds who the ranks are."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-from collectives.core.reductions import ReduceOp
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
+
+from collectives.core.annotations import GatherOptions, Grad, Op, Options, Route, T
+from collectives.core.dtypes import Array
 from collectives.core.request import parse_size_row
 from collectives.core.specs import Tree
 from collectives.groups.communicator import Communicator
@@ -13,12 +17,40 @@ from collectives.plugins.devices import parse_device
 from collectives.runtime.invocation import CallOptions, parse_options
 from collectives.runtime.runner import entry_point
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Sent = TypeVar("Sent", default=Tree)  # the default is for a rank that passes None
+    Yes: TypeAlias = Literal[True]
+    No: TypeAlias = Literal[False]
+
+    class _Fold(Options, total=False):
+        weight: object
+        deterministic: bool
+
+    class _Split(Options, total=False):
+        sizes: object
+
+    class _AllReduce(_Fold, total=False):
+        grad: Grad
+
+    class _Reduce(_Fold, total=False):
+        root: int
+
+    class _ReduceScatter(_Fold, _Split): ...
+
+    class _AllGather(Options, total=False):
+        stack: bool
+        grad: Grad
+
+    class _Scatter(_Split, total=False):
+        root: int
+
 
 class Operations:
-    """Each takes this rank's tensor, tree or Python number, and means what it does on a list.
+    """The nine collectives. The last overload of each is for flags known only at run time.
 
-    All take `out`, `dtype` and `route` as the list operations do. With `async_op=True` they return
-    a `concurrent.futures.Future` at once; leave the tensors alone until it is done.
+    Its `x` is typed as in the others, or mypy would find a call on a NumPy array ambiguous.
     """
 
     _communicator: Communicator
@@ -33,23 +65,36 @@ class Operations:
         parse = held.parsed(parse)
         return queue.submit(name, lambda: held.finish(call(parse, held.x, held.out, False)))
 
+    @overload
+    def all_reduce(
+        self, x: T, op: Op = ..., *, async_op: No = ..., **kw: Unpack[_AllReduce]
+    ) -> T: ...
+    @overload
+    def all_reduce(
+        self, x: T, op: Op = ..., *, async_op: Yes, **kw: Unpack[_AllReduce]
+    ) -> Future[T]: ...
+    @overload
+    def all_reduce(
+        self, x: T, op: Op = ..., *, async_op: bool = ..., **kw: Unpack[_AllReduce]
+    ) -> Any: ...
     @entry_point
     def all_reduce(
         self,
-        x: Any,
-        op: ReduceOp | str = "sum",
+        x: Tree,
+        op: Op = "sum",
         *,
-        weight: Any = None,
+        weight: object = None,
         deterministic: bool = False,
-        grad: str = "sum",
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        grad: Grad = "sum",
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """The fold of all ranks' `x`, with the same bits on each. `weight` goes with a mean.
+    ) -> object:
+        """Reduce `x` elementwise across ranks with `op`. Every rank gets the same bits.
 
-        `grad="replicated"` is for ranks that all compute the same loss from the result.
+        All ranks pass one shape, which the result has too.
+        See `Group` for `weight`, `deterministic`, `grad`, `out`, `dtype`, `route` and `async_op`.
 
         >>> collectives.launch(lambda world: world.all_reduce(world.rank + 1), 3)
         [6, 6, 6]
@@ -58,41 +103,90 @@ class Operations:
         parse = partial(parse_options, "all_reduce", dtype, route, op, weight, deterministic, grad)
         return self._call("all_reduce", parse, x, out, async_op)
 
+    @overload
+    def reduce(
+        self, x: T, op: Op = ..., *, async_op: No = ..., **kw: Unpack[_Reduce]
+    ) -> T | None: ...
+    @overload
+    def reduce(
+        self, x: T, op: Op = ..., *, async_op: Yes, **kw: Unpack[_Reduce]
+    ) -> Future[T | None]: ...
+    @overload
+    def reduce(self, x: T, op: Op = ..., *, async_op: bool = ..., **kw: Unpack[_Reduce]) -> Any: ...
     @entry_point
     def reduce(
         self,
-        x: Any,
-        op: ReduceOp | str = "sum",
+        x: Tree,
+        op: Op = "sum",
         *,
         root: int = 0,
-        weight: Any = None,
+        weight: object = None,
         deterministic: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """The fold of all ranks' `x` on `root`, and None on the others, which ignore `out`."""
+    ) -> object:
+        """Reduce `x` elementwise across ranks with `op`, and return the result on `root`.
+
+        All ranks pass one shape, which the result has too. The others get None, and ignore `out`.
+        See `Group` for `weight`, `deterministic`, `out`, `dtype`, `route` and `async_op`.
+
+        >>> collectives.launch(lambda world: world.reduce(world.rank, "max", root=1), 3)
+        [None, 2, None]
+        """
 
         parse = partial(parse_options, "reduce", dtype, route, op, weight, deterministic, root=root)
         return self._call("reduce", parse, x, out, async_op)
 
+    @overload
+    def reduce_scatter(
+        self,
+        x: T,
+        dim: int = ...,
+        op: Op = ...,
+        *,
+        async_op: No = ...,
+        **kw: Unpack[_ReduceScatter],
+    ) -> T: ...
+    @overload
+    def reduce_scatter(
+        self, x: T, dim: int = ..., op: Op = ..., *, async_op: Yes, **kw: Unpack[_ReduceScatter]
+    ) -> Future[T]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: T,
+        dim: int = ...,
+        op: Op = ...,
+        *,
+        async_op: bool = ...,
+        **kw: Unpack[_ReduceScatter],
+    ) -> Any: ...
     @entry_point
     def reduce_scatter(
         self,
-        x: Any,
+        x: Tree,
         dim: int = 0,
-        op: ReduceOp | str = "sum",
+        op: Op = "sum",
         *,
-        sizes: Any = None,
-        weight: Any = None,
+        sizes: object = None,
+        weight: object = None,
         deterministic: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """This rank's share, along `dim`, of the fold of all ranks' `x`."""
+    ) -> object:
+        """Reduce `x` across ranks with `op`, split the result along `dim`, and return one part.
+
+        All ranks pass one shape. Rank `i`'s part has that shape, with length `sizes[i]` along
+        `dim`. By default the first ranks get one more, if the split is uneven.
+        See `Group` for `weight`, `deterministic`, `out`, `dtype`, `route` and `async_op`.
+
+        >>> collectives.launch(lambda world: world.reduce_scatter(np.arange(4)), 2)
+        [array([0, 2]), array([4, 6])]
+        """
 
         def parse() -> CallOptions:
             row = parse_size_row(sizes)
@@ -102,23 +196,78 @@ class Operations:
 
         return self._call("reduce_scatter", parse, x, out, async_op)
 
+    @overload
+    def all_gather(
+        self, x: complex, dim: int = ..., *, async_op: No = ..., **kw: Unpack[_AllGather]
+    ) -> Array: ...
+    @overload
+    def all_gather(
+        self, x: complex, dim: int = ..., *, async_op: Yes, **kw: Unpack[_AllGather]
+    ) -> Future[Array]: ...
+    @overload
+    def all_gather(
+        self,
+        x: T,
+        dim: int = ...,
+        *,
+        return_sizes: No = ...,
+        async_op: No = ...,
+        **kw: Unpack[_AllGather],
+    ) -> T: ...
+    @overload
+    def all_gather(
+        self,
+        x: T,
+        dim: int = ...,
+        *,
+        return_sizes: No = ...,
+        async_op: Yes,
+        **kw: Unpack[_AllGather],
+    ) -> Future[T]: ...
+    @overload
+    def all_gather(
+        self,
+        x: T,
+        dim: int = ...,
+        *,
+        return_sizes: Yes,
+        async_op: No = ...,
+        **kw: Unpack[_AllGather],
+    ) -> tuple[T, Tree]: ...
+    @overload
+    def all_gather(
+        self, x: T, dim: int = ..., *, return_sizes: Yes, async_op: Yes, **kw: Unpack[_AllGather]
+    ) -> Future[tuple[T, Tree]]: ...
+    @overload
+    def all_gather(
+        self,
+        x: T,
+        dim: int = ...,
+        *,
+        return_sizes: bool = ...,
+        async_op: bool = ...,
+        **kw: Unpack[_AllGather],
+    ) -> Any: ...
     @entry_point
     def all_gather(
         self,
-        x: Any,
+        x: Tree,
         dim: int = 0,
         *,
         stack: bool = False,
         return_sizes: bool = False,
-        grad: str = "sum",
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        grad: Grad = "sum",
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """All ranks' `x` joined along `dim`, where their lengths may differ.
+    ) -> object:
+        """Concatenate all ranks' `x` along `dim`, in rank order, and return that on every rank.
 
-        `return_sizes` adds a list of those lengths; for a tree, a tree of such lists.
+        Their lengths along `dim` may differ, and add up; their other dims match. With `stack`, they
+        have one shape, and the result has a new dim at `dim`, with an entry for each rank.
+        `return_sizes` adds a list of the lengths; for a tree, a tree of such lists.
+        See `Group` for `grad`, `out`, `dtype`, `route` and `async_op`.
 
         >>> gather = lambda world: world.all_gather(np.arange(world.rank + 1), return_sizes=True)
         >>> collectives.launch(gather, 2)[0]
@@ -133,43 +282,132 @@ class Operations:
 
         return self._call("all_gather", parse, x, out, async_op)
 
+    @overload
+    def gather(
+        self, x: complex, dim: int = ..., *, async_op: No = ..., **kw: Unpack[GatherOptions]
+    ) -> Array | None: ...
+    @overload
+    def gather(
+        self, x: complex, dim: int = ..., *, async_op: Yes, **kw: Unpack[GatherOptions]
+    ) -> Future[Array | None]: ...
+    @overload
+    def gather(
+        self, x: T, dim: int = ..., *, async_op: No = ..., **kw: Unpack[GatherOptions]
+    ) -> T | None: ...
+    @overload
+    def gather(
+        self, x: T, dim: int = ..., *, async_op: Yes, **kw: Unpack[GatherOptions]
+    ) -> Future[T | None]: ...
+    @overload
+    def gather(
+        self, x: T, dim: int = ..., *, async_op: bool = ..., **kw: Unpack[GatherOptions]
+    ) -> Any: ...
     @entry_point
     def gather(
         self,
-        x: Any,
+        x: Tree,
         dim: int = 0,
         *,
         root: int = 0,
         stack: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """All ranks' `x` joined along `dim` on `root`, and None on the others."""
+    ) -> object:
+        """Concatenate all ranks' `x` along `dim`, and return that on `root`. The others get None.
+
+        Their lengths along `dim` may differ, and add up; their other dims match. With `stack`, they
+        have one shape, and the result has a new dim at `dim`, with an entry for each rank.
+        See `Group` for `out`, `dtype`, `route` and `async_op`.
+
+        >>> collectives.launch(lambda world: world.gather(world.rank, stack=True), 2)
+        [array([0, 1]), None]
+        """
 
         parse = partial(
             parse_options, "gather", dtype, route, concat_dim=dim, root=root, stack=bool(stack)
         )
         return self._call("gather", parse, x, out, async_op)
 
+    @overload
+    def all_to_all(
+        self,
+        x: T,
+        split_dim: int = ...,
+        concat_dim: int = ...,
+        *,
+        return_sizes: No = ...,
+        async_op: No = ...,
+        **kw: Unpack[_Split],
+    ) -> T: ...
+    @overload
+    def all_to_all(
+        self,
+        x: T,
+        split_dim: int = ...,
+        concat_dim: int = ...,
+        *,
+        return_sizes: No = ...,
+        async_op: Yes,
+        **kw: Unpack[_Split],
+    ) -> Future[T]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: T,
+        split_dim: int = ...,
+        concat_dim: int = ...,
+        *,
+        return_sizes: Yes,
+        async_op: No = ...,
+        **kw: Unpack[_Split],
+    ) -> tuple[T, Tree]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: T,
+        split_dim: int = ...,
+        concat_dim: int = ...,
+        *,
+        return_sizes: Yes,
+        async_op: Yes,
+        **kw: Unpack[_Split],
+    ) -> Future[tuple[T, Tree]]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: T,
+        split_dim: int = ...,
+        concat_dim: int = ...,
+        *,
+        return_sizes: bool = ...,
+        async_op: bool = ...,
+        **kw: Unpack[_Split],
+    ) -> Any: ...
     @entry_point
     def all_to_all(
         self,
-        x: Any,
+        x: Tree,
         split_dim: int = 0,
         concat_dim: int = 0,
         *,
-        sizes: Any = None,
+        sizes: object = None,
         return_sizes: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """Cut `x` along `split_dim`, with `sizes[j]` for rank `j`, and join the pieces that come.
+    ) -> object:
+        """Split `x` along `split_dim`, send part `j` to rank `j`, and join the parts that arrive.
 
-        `return_sizes` adds the length of each along `concat_dim`, as in `all_gather`.
+        `sizes[j]` is the length of this rank's part `j`; by default as in `reduce_scatter`. The
+        parts are concatenated along `concat_dim`, so they must match in all other dims.
+        `return_sizes` adds their lengths along `concat_dim`, as in `all_gather`.
+        See `Group` for `out`, `dtype`, `route` and `async_op`.
+
+        >>> collectives.launch(lambda world: world.all_to_all(np.arange(2) + 2 * world.rank), 2)
+        [array([0, 2]), array([1, 3])]
         """
 
         def parse() -> CallOptions:
@@ -181,19 +419,51 @@ class Operations:
 
         return self._call("all_to_all", parse, x, out, async_op)
 
+    @overload
+    def broadcast(
+        self, x: Sent | None = ..., root: int = ..., *, async_op: No = ..., **kw: Unpack[Options]
+    ) -> Sent: ...
+    @overload
+    def broadcast(
+        self, x: Sent | None = ..., root: int = ..., *, async_op: Yes, **kw: Unpack[Options]
+    ) -> Future[Sent]: ...
+    @overload
+    def broadcast(
+        self,
+        x: Sent | None = ...,
+        root: int = ...,
+        *,
+        device: object,
+        async_op: Yes,
+        **kw: Unpack[Options],
+    ) -> Future[Tree]: ...
+    @overload
+    def broadcast(
+        self,
+        x: Sent | None = ...,
+        root: int = ...,
+        *,
+        device: object = ...,
+        async_op: bool = ...,
+        **kw: Unpack[Options],
+    ) -> Any: ...
     @entry_point
     def broadcast(
         self,
-        x: Any = None,
+        x: Tree = None,
         root: int = 0,
         *,
-        device: Any = None,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        device: object = None,
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """The `x` of `root`. On other ranks `x` may be None, or only says where the value lands.
+    ) -> object:
+        """Return a copy of the `x` of `root`, with its shape, on every rank.
+
+        Other ranks may pass None. The value lands in `out`, else on `device`, else where this
+        rank's `x` lives, else on the group's device.
+        See `Group` for `out`, `dtype`, `route` and `async_op`.
 
         >>> collectives.launch(lambda w: w.broadcast({"step": 7} if w.is_main else None), 2)
         [{'step': 7}, {'step': 7}]
@@ -204,21 +474,58 @@ class Operations:
 
         return self._call("broadcast", parse, x, out, async_op)
 
+    @overload
+    def scatter(
+        self, x: Sent | None = ..., dim: int = ..., *, async_op: No = ..., **kw: Unpack[_Scatter]
+    ) -> Sent: ...
+    @overload
+    def scatter(
+        self, x: Sent | None = ..., dim: int = ..., *, async_op: Yes, **kw: Unpack[_Scatter]
+    ) -> Future[Sent]: ...
+    @overload
+    def scatter(
+        self,
+        x: Sent | None = ...,
+        dim: int = ...,
+        *,
+        device: object,
+        async_op: Yes,
+        **kw: Unpack[_Scatter],
+    ) -> Future[Tree]: ...
+    @overload
+    def scatter(
+        self,
+        x: Sent | None = ...,
+        dim: int = ...,
+        *,
+        device: object = ...,
+        async_op: bool = ...,
+        **kw: Unpack[_Scatter],
+    ) -> Any: ...
     @entry_point
     def scatter(
         self,
-        x: Any = None,
+        x: Tree = None,
         dim: int = 0,
         *,
         root: int = 0,
-        sizes: Any = None,
-        device: Any = None,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        sizes: object = None,
+        device: object = None,
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """This rank's share, along `dim`, of the `x` of `root`. Only `root` needs `sizes`."""
+    ) -> object:
+        """Split the `x` of `root` along `dim`, and return this rank's part.
+
+        Rank `i`'s part has length `sizes[i]` along `dim`; by default as in `reduce_scatter`. Only
+        `root` needs `x` and `sizes`, and `device` is as in `broadcast`. A list is read as a tree,
+        not as one value for each rank: every tensor in it is split.
+        See `Group` for `out`, `dtype`, `route` and `async_op`.
+
+        >>> collectives.launch(lambda w: w.scatter(np.arange(3) if w.is_main else None), 2)
+        [array([0, 1]), array([2])]
+        """
 
         def parse() -> CallOptions:
             row = parse_size_row(sizes)
@@ -228,19 +535,52 @@ class Operations:
 
         return self._call("scatter", parse, x, out, async_op)
 
+    @overload
+    def shift(
+        self, x: T, offset: int = ..., *, wrap: Yes = ..., async_op: No = ..., **kw: Unpack[Options]
+    ) -> T: ...
+    @overload
+    def shift(
+        self, x: T, offset: int = ..., *, wrap: Yes = ..., async_op: Yes, **kw: Unpack[Options]
+    ) -> Future[T]: ...
+    @overload
+    def shift(
+        self, x: T, offset: int = ..., *, wrap: bool, async_op: No = ..., **kw: Unpack[Options]
+    ) -> T | None: ...
+    @overload
+    def shift(
+        self, x: T, offset: int = ..., *, wrap: bool, async_op: Yes, **kw: Unpack[Options]
+    ) -> Future[T | None]: ...
+    @overload
+    def shift(
+        self,
+        x: T,
+        offset: int = ...,
+        *,
+        wrap: bool = ...,
+        async_op: bool = ...,
+        **kw: Unpack[Options],
+    ) -> Any: ...
     @entry_point
     def shift(
         self,
-        x: Any,
+        x: Tree,
         offset: int = 1,
         *,
         wrap: bool = True,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
         async_op: bool = False,
-    ) -> Any:
-        """The `x` of rank `rank - offset`. Without `wrap`, None where there is no such rank."""
+    ) -> object:
+        """Return the `x` of rank `rank - offset`, with the shape that it has there.
+
+        With `wrap` the ranks form a ring. Without it, one that has no sender gets None.
+        See `Group` for `out`, `dtype`, `route` and `async_op`.
+
+        >>> collectives.launch(lambda world: world.shift(world.rank, wrap=False), 3)
+        [None, 0, 1]
+        """
 
         parse = partial(parse_options, "shift", dtype, route, offset=offset, wrap=bool(wrap))
         return self._call("shift", parse, x, out, async_op)

@@ -42,7 +42,7 @@ def stand_in(outcome: Outcome, problem: Exception) -> CollectiveError:
     return UnsupportedError(f"the result of rank {outcome.rank} cannot be pickled: {problem}")
 
 
-def perform(job: Callable[[Group], Any], world: Group, last: bool) -> Outcome:
+def perform(job: Callable[[Group], object], world: Group, last: bool) -> Outcome:
     """A rank that fails or is done leaves its groups, so that no peer waits for it."""
     launched.set(world)
     process = os.getpid()

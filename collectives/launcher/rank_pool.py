@@ -21,7 +21,7 @@ _GRACE_SECONDS = 3.0  # for the other ranks to hear of a failure and tidy up
 
 
 class _Ranks(Protocol):
-    def pack(self, job: Callable[[Group], Any]) -> Any:
+    def pack(self, job: Callable[[Group], object]) -> Any:
         """The job in the form that `start` takes. If this raises, the ranks are none the worse."""
 
     def start(self, packed: Any, last: bool) -> None: ...

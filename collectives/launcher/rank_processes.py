@@ -15,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
 
 import cloudpickle
 
@@ -63,7 +62,7 @@ class RankProcesses:
             self._children.append(child)
         return ours
 
-    def pack(self, job: Callable[[Group], Any]) -> bytes:
+    def pack(self, job: Callable[[Group], object]) -> bytes:
         try:
             return shipping.pack(job)
         except Exception as error:

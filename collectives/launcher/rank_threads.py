@@ -36,10 +36,10 @@ class RankThreads:
             self._outcomes.put(job())
         self._worlds[rank].close()
 
-    def pack(self, job: Callable[[Group], Any]) -> Callable[[Group], Any]:
+    def pack(self, job: Callable[[Group], object]) -> Callable[[Group], object]:
         return job
 
-    def start(self, packed: Callable[[Group], Any], last: bool) -> None:
+    def start(self, packed: Callable[[Group], object], last: bool) -> None:
         self._busy = set(range(len(self._worlds)))
         for jobs, world in zip(self._jobs, self._worlds):
             jobs.put(partial(contextvars.copy_context().run, perform, packed, world, last))

@@ -10,6 +10,7 @@ from weakref import finalize
 
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int, parse_list
+from collectives.core.specs import Tree
 from collectives.groups.communicator import DEFAULT_TIMEOUT
 from collectives.groups.group import Group
 from collectives.launcher.rank_pool import RankPool
@@ -47,7 +48,7 @@ class Worker:
     def __repr__(self) -> str:
         return f"<Worker {self.world.rank} of {self.world.size}, in block {self.block_index}>"
 
-    def send_to_next(self, x: Any, tag: int = 0, *, async_op: bool = False) -> Any:
+    def send_to_next(self, x: Tree, tag: int = 0, *, async_op: bool = False) -> Any:
         """Send `x` to the worker at this position in the next block."""
         peer = self.world.rank + self.block.size
         if peer >= self.world.size:
@@ -55,7 +56,7 @@ class Worker:
         return self.world.send(x, peer, tag, async_op=async_op)
 
     def recv_from_previous(
-        self, tag: int = 0, device: Any = None, *, out: Any = None, async_op: bool = False
+        self, tag: int = 0, device: object = None, *, out: Tree = None, async_op: bool = False
     ) -> Any:
         """What the worker at this position in the previous block has sent."""
         if self.block_index == 0:
@@ -118,7 +119,13 @@ class Workers:
             raise OutOfRangeError(f"rank is {rank}, but the workers are 0 to {self.size - 1}.")
         return self._run(rank, fn, args, kwargs)[rank]
 
-    def _run(self, rank: int | None, fn: Callable[..., T], args: Any, kwargs: Any) -> list[T]:
+    def _run(
+        self,
+        rank: int | None,
+        fn: Callable[..., T],
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> list[T]:
         if not callable(fn):
             raise UnsupportedError(f"fn must be a function of the worker, but is {fn!r}.")
         if self._pool.inherited:
@@ -168,5 +175,11 @@ def _start(groups: int, cpus: list[int] | None, world: Group) -> None:
     _here.worker = Worker(world, groups)
 
 
-def _call(rank: int | None, fn: Callable[..., Any], args: Any, kwargs: Any, world: Group) -> Any:
+def _call(
+    rank: int | None,
+    fn: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    world: Group,
+) -> Any:
     return fn(_here.worker, *args, **kwargs) if rank in (None, world.rank) else None

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError, add_context
 from collectives.core.request import parse_int, parse_list
+from collectives.core.specs import Tensor
 from collectives.groups import Group
 from collectives.layers.places import Place
 from collectives.layers.stages import Stage
@@ -86,7 +86,7 @@ class ParallelMapping:
     def stage(
         self,
         layer: str,
-        fn: Callable[..., Any],
+        fn: Callable[..., Tensor],
         over: str | Sequence[str] = "tp",
         name: str | None = None,
     ) -> Stage:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
 
+from collectives.core.annotations import Grad
 from collectives.core.dtypes import DType, accumulator
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, UnsupportedError
+from collectives.core.specs import Tensor, Tree
 from collectives.groups.group import Group, communicator_of
 from collectives.layers.norm_checks import (
     Member,
@@ -31,14 +32,14 @@ _MOST_GATHERED = 4
 
 @entry_point
 def all_reduce_rms_norm(
-    tensors: Any,
-    residuals: Any,
-    scales: Any,
+    tensors: Tree,
+    residuals: Tree,
+    scales: Tree,
     eps: float = 1e-6,
     *,
     group: Group | None = None,
-    grad: str = "sum",
-) -> tuple[Any, Any]:
+    grad: Grad = "sum",
+) -> tuple[Tree, Tree]:
     """Sum the tensors, add each member's residual, and normalise that over the last dim.
 
     Three lists give two, `(normed, new_residuals)`; with `group`, this rank's three tensors give
@@ -64,16 +65,16 @@ def all_reduce_rms_norm(
     return [normed for normed, _ in results], [added for _, added in results]
 
 
-def rms_norm(scale: Any, eps: float = 1e-6, name: str = "norm") -> Junction:
+def rms_norm(scale: Tensor, eps: float = 1e-6, name: str = "norm") -> Junction:
     """The junction that adds a value to the residual and normalises. It absorbs an all-reduce."""
     eps = parse_eps(eps)
 
     @entry_point
-    def rms_norm(x: Any, residual: Any) -> Results:
+    def rms_norm(x: Tensor, residual: Tensor) -> Results:
         member = Member(x, residual, scale)
         return finish(x, member, describe(member), eps)[0]
 
-    def fused(x: Any, residual: Any, group: Group) -> Results:
+    def fused(x: Tensor, residual: Tensor, group: Group) -> Results:
         return all_reduce_rms_norm(x, residual, scale, eps, group=group)
 
     return Junction(rms_norm, fused, name)
@@ -82,7 +83,7 @@ def rms_norm(scale: Any, eps: float = 1e-6, name: str = "norm") -> Junction:
 _Outcome = tuple[list[Results], tuple[Specs, ...], list[str]]
 
 
-def _on_list(members: list[Member], eps: Any) -> _Outcome:
+def _on_list(members: list[Member], eps: object) -> _Outcome:
     eps, specs = parse_eps(eps), describe_members(members)
     tensors = [member.tensor for member in members]
     if all(map(suits_host, specs)):
@@ -96,7 +97,9 @@ def _on_list(members: list[Member], eps: Any) -> _Outcome:
     return [results for results, _ in outcomes], specs, [way for _, way in outcomes]
 
 
-def _on_group(group: Group, x: Any, residual: Any, scale: Any, eps: Any, grad: str) -> _Outcome:
+def _on_group(
+    group: Group, x: Tensor, residual: Tensor, scale: Tensor, eps: object, grad: Grad
+) -> _Outcome:
     member = Member(x, residual, scale)
     try:
         eps, specs = parse_eps(eps), describe(member)
@@ -114,7 +117,7 @@ def _on_group(group: Group, x: Any, residual: Any, scale: Any, eps: Any, grad: s
     return [results], (specs,), [way]
 
 
-def _sum_on_group(group: Group, x: Any, dtype: DType, grad: str) -> tuple[Any, bool]:
+def _sum_on_group(group: Group, x: Tensor, dtype: DType, grad: Grad) -> tuple[Tensor, bool]:
     """The sum, or its stacked terms. The choice rests on what all ranks share: not on devices."""
     wide = accumulator(dtype)
     if dtype == wide or stays_on_devices(group.transport):

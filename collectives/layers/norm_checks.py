@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from collectives.core.dtypes import accumulator
 from collectives.core.errors import (
@@ -15,7 +15,7 @@ from collectives.core.errors import (
     add_context,
 )
 from collectives.core.numbers import PYTHON
-from collectives.core.specs import Tensor, TensorSpec
+from collectives.core.specs import Tensor, TensorSpec, Tree
 from collectives.plugins.registry import registry
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -49,7 +49,7 @@ class Specs(NamedTuple):
         return any(spec.needs_gradient or spec.traced for spec in self if spec)
 
 
-def parse_eps(eps: Any) -> float:
+def parse_eps(eps: object) -> float:
     if isinstance(eps, bool) or not isinstance(eps, float | Real):
         raise UnsupportedError(f"eps must be a number, but is {eps!r}.")
     if not 0 <= float(eps) < math.inf:
@@ -57,7 +57,7 @@ def parse_eps(eps: Any) -> float:
     return float(eps)
 
 
-def parse_members(tensors: Any, residuals: Any, scales: Any) -> list[Member]:
+def parse_members(tensors: Tree, residuals: Tree, scales: Tree) -> list[Member]:
     if residuals is None and isinstance(tensors, list | tuple):
         residuals = [None] * len(tensors)
     for role, given in zip(_ROLES, (tensors, residuals, scales)):
@@ -106,7 +106,7 @@ def describe(member: Member) -> Specs:
     return specs
 
 
-def _describe(value: Any, role: str) -> TensorSpec:
+def _describe(value: object, role: str) -> TensorSpec:
     try:
         spec = registry.describe(value)
         if spec.device is PYTHON:

@@ -16,7 +16,7 @@ from collectives.sharding.layout import Layout
 from collectives.sharding.planner import Transition
 
 Pair: TypeAlias = tuple[Tensor, Tensor | None]  # the value and the residual
-Action: TypeAlias = Callable[[Tensor, Tensor | None, Sizes, tuple[Any, ...]], Pair]
+Action: TypeAlias = Callable[[Tensor, Tensor | None, Sizes, tuple[object, ...]], Pair]
 _Move: TypeAlias = Callable[[Tensor, Sizes], Tensor]
 
 
@@ -38,7 +38,7 @@ def bind(instruction: Instruction, position: int) -> Action:
 def _stage(stage: Stage, layout: Layout, position: int) -> Action:
     fn, check = stage.fn, row_check(layout, position, f"the result of {stage.name!r}")
 
-    def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[Any, ...]) -> Pair:
+    def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[object, ...]) -> Pair:
         x = fn(x, *args)
         check(x, bounds)
         return x, residual
@@ -53,7 +53,7 @@ def _junction(
     check_value = row_check(layout, position, f"the value from {junction.name!r}")
     check_residual = row_check(layout, position, f"the residual from {junction.name!r}")
 
-    def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[Any, ...]) -> Pair:
+    def run(x: Tensor, residual: Tensor | None, bounds: Sizes, args: tuple[object, ...]) -> Pair:
         pair = fused(x, residual, group()) if fused and group else fn(x, residual)
         if not isinstance(pair, tuple) or len(pair) != 2:
             what = f"tuple of {len(pair)}" if isinstance(pair, tuple) else type(pair).__name__

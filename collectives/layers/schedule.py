@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError, add_context
 from collectives.core.request import Sizes, parse_list
+from collectives.core.specs import Tensor
 from collectives.layers.compiler import Compiler, Instruction
 from collectives.layers.counts import gathered_bounds, own_bounds, row_check, share_bounds
 from collectives.layers.places import Place, outline, ranks_of, same_rows, settled
@@ -83,8 +83,8 @@ class Schedule:
             self._check_residual = row_check(residual_given, position, "the residual")
 
     def __call__(
-        self, x: Any, *args: Any, counts: Sequence[int] | None = None, residual: Any = None
-    ) -> tuple[Any, Any]:
+        self, x: Tensor, *args: object, counts: Sequence[int] | None = None, residual: Tensor = None
+    ) -> tuple[Tensor, Tensor]:
         """Run on this rank's part of the input, and return its parts of the result and residual.
 
         `args` go to every `Stage`. `counts`, the same on all ranks, has the number of rows in each
@@ -116,7 +116,7 @@ class Schedule:
                 raise
         return x, residual
 
-    def _find_bounds(self, x: Any) -> Sizes:
+    def _find_bounds(self, x: Tensor) -> Sizes:
         if self._keeps_rows:
             return own_bounds(x, self.takes._layout, self._mesh.positions[0])
         group = self._mesh.subgroup()
@@ -137,7 +137,7 @@ class Schedule:
         return f"<Schedule of {len(self.steps)} steps on {self._size} ranks>"
 
 
-def _parse_stages(given: Any) -> list[Stage | Junction]:
+def _parse_stages(given: object) -> list[Stage | Junction]:
     stages = parse_list(given, "stages")
     for index, stage in enumerate(stages):
         if not isinstance(stage, Stage | Junction):

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from collectives.core.errors import UnsupportedError
+from collectives.core.specs import Tensor
 from collectives.groups import Group
 from collectives.layers.places import Place
 
@@ -17,14 +17,14 @@ class Stage:
     on every rank, with or without rows, so it may call collectives of its own.
     """
 
-    fn: Callable[..., Any]
+    fn: Callable[..., Tensor]
     takes: Place
     gives: Place
     name: str
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Tensor],
         takes: Place,
         gives: Place | None = None,
         name: str | None = None,
@@ -41,14 +41,14 @@ class Junction:
     it takes the place of an all-reduce of `x` over `group` followed by `fn`.
     """
 
-    fn: Callable[[Any, Any], tuple[Any, Any]]
-    fused: Callable[[Any, Any, Group], tuple[Any, Any]] | None
+    fn: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    fused: Callable[[Tensor, Tensor, Group], tuple[Tensor, Tensor]] | None
     name: str
 
     def __init__(
         self,
-        fn: Callable[[Any, Any], tuple[Any, Any]],
-        fused: Callable[[Any, Any, Group], tuple[Any, Any]] | None = None,
+        fn: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        fused: Callable[[Tensor, Tensor, Group], tuple[Tensor, Tensor]] | None = None,
         name: str | None = None,
     ) -> None:
         if fused is not None and not callable(fused):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, Unpack, overload
 
+from collectives.core.annotations import GatherOptions, Op, Options, Route, T
+from collectives.core.dtypes import Array
 from collectives.core.errors import ArgumentError
 from collectives.core.operations import OPERATIONS
-from collectives.core.reductions import ReduceOp
 from collectives.core.request import (
     parse_list,
     parse_size_row,
@@ -46,7 +47,7 @@ class Dispatcher(CollectiveOps):
     def __reduce__(self) -> tuple[type["Dispatcher"], tuple[object]]:
         return Dispatcher, (self._engines,)
 
-    def explain(self, operation: str, /, *args: Any, **kwargs: Any) -> "Explanation":
+    def explain(self, operation: str, /, *args: object, **kwargs: object) -> "Explanation":
         """How a call with these arguments would run, and why. It checks them, and runs nothing.
 
         >>> print(dispatch.explain("all_reduce", [torch.ones(2), np.ones(2, "f4")], op="mean"))
@@ -63,48 +64,48 @@ class Dispatcher(CollectiveOps):
     @entry_point
     def all_reduce(
         self,
-        tensors: Sequence[Any],
-        op: ReduceOp | str = "sum",
+        tensors: Sequence[T],
+        op: Op = "sum",
         *,
-        weights: Any = None,
+        weights: object = None,
         deterministic: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> list[Any]:
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> list[T]:
         options = parse_options("all_reduce", dtype, route, op, weights, deterministic)
         return self._call(options, tensors, out)
 
     @entry_point
     def reduce(
         self,
-        tensors: Sequence[Any],
-        op: ReduceOp | str = "sum",
+        tensors: Sequence[T],
+        op: Op = "sum",
         *,
         root: int = 0,
-        weights: Any = None,
+        weights: object = None,
         deterministic: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> Any:
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> T:
         options = parse_options("reduce", dtype, route, op, weights, deterministic, root=root)
-        return self._call(options, tensors, out)
+        return self._call(options, tensors, out)  # type: ignore[return-value]  # root's, in no list
 
     @entry_point
     def reduce_scatter(
         self,
-        tensors: Sequence[Any],
+        tensors: Sequence[T],
         dim: int = 0,
-        op: ReduceOp | str = "sum",
+        op: Op = "sum",
         *,
-        sizes: Any = None,
-        weights: Any = None,
+        sizes: object = None,
+        weights: object = None,
         deterministic: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> list[Any]:
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> list[T]:
         options = parse_options(
             "reduce_scatter",
             dtype,
@@ -117,32 +118,51 @@ class Dispatcher(CollectiveOps):
         )
         return self._call(options, tensors, out)
 
+    @overload
+    def all_gather(
+        self,
+        tensors: Sequence[complex],
+        dim: int = ...,
+        *,
+        stack: bool = ...,
+        **kw: Unpack[Options],
+    ) -> list[Array]: ...
+    @overload
+    def all_gather(
+        self, tensors: Sequence[T], dim: int = ..., *, stack: bool = ..., **kw: Unpack[Options]
+    ) -> list[T]: ...
     @entry_point
     def all_gather(
         self,
-        tensors: Sequence[Any],
+        tensors: Sequence[Tree],
         dim: int = 0,
         *,
         stack: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> list[Any]:
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> list[Tree]:
         options = parse_options("all_gather", dtype, route, concat_dim=dim, stack=bool(stack))
         return self._call(options, tensors, out)
 
+    @overload
+    def gather(
+        self, tensors: Sequence[complex], dim: int = ..., **kw: Unpack[GatherOptions]
+    ) -> Array: ...
+    @overload
+    def gather(self, tensors: Sequence[T], dim: int = ..., **kw: Unpack[GatherOptions]) -> T: ...
     @entry_point
     def gather(
         self,
-        tensors: Sequence[Any],
+        tensors: Sequence[Tree],
         dim: int = 0,
         *,
         root: int = 0,
         stack: bool = False,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> Any:
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> Tree:
         options = parse_options(
             "gather", dtype, route, concat_dim=dim, root=root, stack=bool(stack)
         )
@@ -151,15 +171,15 @@ class Dispatcher(CollectiveOps):
     @entry_point
     def all_to_all(
         self,
-        tensors: Sequence[Any],
+        tensors: Sequence[T],
         split_dim: int = 0,
         concat_dim: int = 0,
         *,
-        sizes: Any = None,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> list[Any]:
+        sizes: object = None,
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> list[T]:
         table = None if sizes is None else parse_size_table(sizes)
         options = parse_options(
             "all_to_all", dtype, route, split_dim=split_dim, concat_dim=concat_dim, sizes=table
@@ -169,46 +189,62 @@ class Dispatcher(CollectiveOps):
     @entry_point
     def broadcast(
         self,
-        tensor: Any,
-        devices: Sequence[Any],
+        tensor: Tree,
+        devices: Sequence[object],
         *,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> list[Any]:
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> list[Tree]:
         options = parse_options("broadcast", dtype, route, devices=parse_devices(devices))
         return self._call(options, [tensor], out)
 
     @entry_point
     def scatter(
         self,
-        tensor: Any,
-        devices: Sequence[Any],
+        tensor: Tree,
+        devices: Sequence[object],
         dim: int = 0,
         *,
-        sizes: Any = None,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> list[Any]:
+        sizes: object = None,
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> list[Tree]:
         devices, row = parse_devices(devices), parse_size_row(sizes)
         options = parse_options("scatter", dtype, route, devices=devices, split_dim=dim, sizes=row)
         return self._call(options, [tensor], out)
 
+    @overload
+    def shift(
+        self,
+        tensors: Sequence[T],
+        offset: int = ...,
+        *,
+        wrap: Literal[True] = ...,
+        **kw: Unpack[Options],
+    ) -> list[T]: ...
+    @overload
+    def shift(
+        self, tensors: Sequence[T], offset: int = ..., *, wrap: bool, **kw: Unpack[Options]
+    ) -> list[T | None]: ...
     @entry_point
     def shift(
         self,
-        tensors: Sequence[Any],
+        tensors: Sequence[Tree],
         offset: int = 1,
         *,
         wrap: bool = True,
-        out: Any = None,
-        dtype: Any = None,
-        route: str = "auto",
-    ) -> list[Any]:
+        out: Tree = None,
+        dtype: object = None,
+        route: Route = "auto",
+    ) -> list[Tree]:
         options = parse_options("shift", dtype, route, offset=offset, wrap=bool(wrap))
         return self._call(options, tensors, out)
 
+
+for _name in OPERATIONS:
+    getattr(Dispatcher, _name).__doc__ = getattr(CollectiveOps, _name).__doc__
 
 dispatch = Dispatcher()
 emulated = Dispatcher(engines=["host"])

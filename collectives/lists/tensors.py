@@ -1,12 +1,10 @@
 """Single tensors on named devices."""
 
-from typing import Any
-
 import numpy as np
 
 from collectives.core.dtypes import as_dtype
 from collectives.core.request import Request, parse_sizes
-from collectives.core.specs import Tensor, TensorSpec
+from collectives.core.specs import Tensor, TensorSpec, Tree
 from collectives.engines.host.staging import allocator
 from collectives.lists.dispatcher import dispatch
 from collectives.plugins.devices import parse_device
@@ -16,7 +14,7 @@ from collectives.runtime.runner import entry_point
 
 
 @entry_point
-def to_device(tensor: Any, device: Any) -> Any:
+def to_device(tensor: Tree, device: object) -> Tree:
     """A copy of a tensor, or of a tree, on `device`, which may be of another framework.
 
     >>> collectives.to_device(np.array([1, 2]), "torch:cpu")
@@ -27,7 +25,7 @@ def to_device(tensor: Any, device: Any) -> Any:
 
 
 @entry_point
-def empty(shape: Any, dtype: Any, device: Any) -> Tensor:
+def empty(shape: object, dtype: object, device: object) -> Tensor:
     """A tensor whose values are not set.
 
     >>> collectives.empty((2, 3), "bfloat16", "torch:cpu").shape

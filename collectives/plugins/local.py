@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from collectives.core.dtypes import DType
 from collectives.core.reductions import ReduceOp
 from collectives.core.specs import Device, Shape, Tensor, TensorSpec
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Local(ABC):

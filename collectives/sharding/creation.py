@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -115,7 +114,7 @@ def from_shards(
     placements: PlacementsLike,
     *,
     shape: Sequence[int] | None = None,
-    dtype: Any = None,
+    dtype: object = None,
 ) -> ShardedTensor:
     """A sharded tensor made of the shards held here, in the mesh's order. Nothing is copied.
 
@@ -141,7 +140,7 @@ def from_shards(
     return ShardedTensor._of(spec, tuple(shards or ()))
 
 
-def _listed(shards: Any) -> Sequence[Tensor]:
+def _listed(shards: object) -> Sequence[Tensor]:
     if shards is not None and not isinstance(shards, list | tuple):
         raise UnsupportedError(
             f"the shards must come in a list, but this is one {type(shards).__name__}. Pass "
@@ -184,7 +183,7 @@ def _read_held(text: str) -> _Held:
 
 
 @entry_point
-def constant(value: Any, spec: ShardSpec) -> ShardedTensor:
+def constant(value: object, spec: ShardSpec) -> ShardedTensor:
     """A sharded tensor of `spec` that equals `value`, cast to its dtype and broadcast to its shape.
 
     Each position makes only its own part. On ranks, all pass the same value.
@@ -210,7 +209,7 @@ def constant(value: Any, spec: ShardSpec) -> ShardedTensor:
     return _from_copies(whole, mesh._firsts, spec, participants.world.device)
 
 
-def _as_array(value: Any, dtype: DType) -> Array:
+def _as_array(value: object, dtype: DType) -> Array:
     if hasattr(value, "shape"):
         spec = describe_tensor(value, "the value")
         if spec.needs_gradient or spec.traced:

@@ -6,6 +6,7 @@ from typing import Any
 
 from collectives.core.errors import ArgumentError, GradientError, MismatchError, UnsupportedError
 from collectives.core.numbers import PYTHON
+from collectives.core.specs import Tensor, Tree
 from collectives.plugins.registry import registry
 from collectives.sharding.creation import distribute, from_shards
 from collectives.sharding.mesh import Mesh
@@ -18,7 +19,7 @@ Declared = PlacementsLike | Sequence[PlacementsLike]
 
 
 def local_map(
-    fn: Callable[..., Any],
+    fn: Callable[..., Tree],
     out_placements: Declared,
     in_placements: Sequence[PlacementsLike | None] | None = None,
 ) -> Callable[..., Any]:
@@ -36,7 +37,7 @@ def local_map(
     """
 
     @functools.wraps(fn)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def mapped(*args: object, **kwargs: object) -> object:
         mesh = _mesh_of("local_map", [*args, *kwargs.values()])
         if not mesh.positions:
             return None
@@ -55,7 +56,7 @@ def local_map(
     return mapped
 
 
-def global_map(fn: Callable[..., Any], out_placements: Declared) -> Callable[..., Any]:
+def global_map(fn: Callable[..., Tree], out_placements: Declared) -> Callable[..., Any]:
     """`fn`, written for whole tensors, made to take and give sharded ones.
 
     Each rank gathers the arguments, runs `fn` once, and keeps its parts of the results, which are
@@ -63,7 +64,7 @@ def global_map(fn: Callable[..., Any], out_placements: Declared) -> Callable[...
     """
 
     @functools.wraps(fn)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def mapped(*args: object, **kwargs: object) -> object:
         mesh = _mesh_of("global_map", [*args, *kwargs.values()])
         if not mesh.positions:
             return None
@@ -76,7 +77,7 @@ def global_map(fn: Callable[..., Any], out_placements: Declared) -> Callable[...
     return mapped
 
 
-def _mesh_of(operation: str, arguments: list[Any]) -> Mesh:
+def _mesh_of(operation: str, arguments: list[object]) -> Mesh:
     meshes = [each.mesh for each in arguments if isinstance(each, ShardedTensor)]
     if not meshes:
         raise ArgumentError(f"{operation}: no argument is a sharded tensor. Distribute one first.")
@@ -90,7 +91,7 @@ def _mesh_of(operation: str, arguments: list[Any]) -> Mesh:
     return meshes[0]
 
 
-def _refuse_plain_gradients(arguments: list[tuple[int | str, Any]]) -> None:
+def _refuse_plain_gradients(arguments: list[tuple[int | str, object]]) -> None:
     for name, value in arguments:
         if _is_tensor(value) and registry.describe(value).needs_gradient:
             raise GradientError(
@@ -100,7 +101,9 @@ def _refuse_plain_gradients(arguments: list[tuple[int | str, Any]]) -> None:
             )
 
 
-def _by_result(operation: str, returned: list[Any], declared: Any) -> list[tuple[Any, Any]]:
+def _by_result(
+    operation: str, returned: list[Tree], declared: object
+) -> list[tuple[Sequence[Tensor], Any]]:
     """For each result: what every call returned for it, and its placements."""
     several = isinstance(returned[0], tuple)
     rows = [each if several and isinstance(each, tuple) else (each,) for each in returned]
@@ -117,17 +120,17 @@ def _by_result(operation: str, returned: list[Any], declared: Any) -> list[tuple
     return list(zip(zip(*rows), each))
 
 
-def _like(returned: Any, results: list[ShardedTensor]) -> Any:
+def _like(returned: object, results: list[ShardedTensor]) -> object:
     return tuple(results) if isinstance(returned, tuple) else results[0]
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return (
         registry.wake().owner(value) is not None and registry.describe(value).device is not PYTHON
     )
 
 
-def _one_each(operation: str, declared: Any, count: int, what: str) -> Sequence[Any]:
+def _one_each(operation: str, declared: object, count: int, what: str) -> Sequence[Any]:
     if not isinstance(declared, list | tuple) or len(declared) != count:
         raise ArgumentError(
             f"{operation}: there are {count} {what}, but their placements are {declared!r}. Pass a "
@@ -136,7 +139,7 @@ def _one_each(operation: str, declared: Any, count: int, what: str) -> Sequence[
     return declared
 
 
-def _placed(argument: Any, placements: PlacementsLike | None) -> Any:
+def _placed(argument: object, placements: PlacementsLike | None) -> object:
     if placements is None:
         return argument
     if not isinstance(argument, ShardedTensor):
@@ -150,9 +153,9 @@ def _placed(argument: Any, placements: PlacementsLike | None) -> Any:
     return argument if wanted == spec else argument.redistribute(wanted.placements)
 
 
-def _at(index: int, argument: Any) -> Any:
+def _at(index: int, argument: object) -> object:
     return argument.shards[index] if isinstance(argument, ShardedTensor) else argument
 
 
-def _whole(argument: Any) -> Any:
+def _whole(argument: object) -> object:
     return argument.full() if isinstance(argument, ShardedTensor) else argument

@@ -63,7 +63,7 @@ class Mesh:
     def __init__(
         self,
         shape: int | Sequence[int],
-        devices: Sequence[Any] | None = None,
+        devices: Sequence[object] | None = None,
         *,
         names: str | Sequence[str] | None = None,
         group: Group | None = None,
@@ -77,7 +77,12 @@ class Mesh:
 
     @classmethod
     def _unresolved(
-        cls, shape: Any, names: Any, group: Any, ranks: Any, devices: list[str] | _Runs[str] | None
+        cls,
+        shape: object,
+        names: object,
+        group: object,
+        ranks: object,
+        devices: list[str] | _Runs[str] | None,
     ) -> "Mesh":
         """One whose devices are looked up only when used, so that its text opens anywhere."""
         mesh = cls.__new__(cls)
@@ -91,7 +96,9 @@ class Mesh:
         mesh._resolved[0] = device
         return mesh
 
-    def _set_grid(self, shape: Any, names: Any, group: Any, ranks: Any, devices: Any) -> None:
+    def _set_grid(
+        self, shape: object, names: object, group: object, ranks: object, devices: Any
+    ) -> None:
         if not isinstance(group, Group | None):
             raise UnsupportedError(
                 f"group must be a collectives.Group, but is {group!r}. Use collectives.wrap on a "
@@ -252,7 +259,7 @@ class Mesh:
     def __hash__(self) -> int:
         return hash(self._text)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Mesh.parse, (self._text,)
 
     def __deepcopy__(self, memo: object) -> "Mesh":
@@ -287,7 +294,7 @@ def _parse_ranks(ranks: object, group: Group | None) -> Sequence[int] | _Runs[in
     return parsed
 
 
-def _parse_shape(shape: Any, counts: dict[str, int]) -> Shape:
+def _parse_shape(shape: object, counts: dict[str, int]) -> Shape:
     given = [shape] if isinstance(shape, int | np.integer) else parse_list(shape, "a mesh's shape")
     if len(given) > MOST_AXES:
         raise ArgumentError(
@@ -316,7 +323,7 @@ def _parse_shape(shape: Any, counts: dict[str, int]) -> Shape:
     return filled
 
 
-def _parse_names(names: Any, axes: int) -> tuple[str, ...] | None:
+def _parse_names(names: object, axes: int) -> tuple[str, ...] | None:
     if names is None:
         return None
     parsed = (names,) if isinstance(names, str) else tuple(parse_list(names, "names"))

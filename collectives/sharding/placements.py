@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.reductions import ReduceOp, parse_op
@@ -30,7 +30,7 @@ class Shard:
     dim: int
     sizes: Sizes | None
 
-    def __init__(self, dim: int, sizes: Any = None) -> None:
+    def __init__(self, dim: int, sizes: object = None) -> None:
         object.__setattr__(self, "dim", parse_int(dim, "a Shard's dim"))
         object.__setattr__(self, "sizes", None if sizes is None else parse_sizes(sizes))
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 from collectives.core.errors import ArgumentError, MismatchError, UnsupportedError
 from collectives.core.specs import Tensor, Tree
@@ -39,7 +38,7 @@ class MeshStep:
 class Redistribution:
     """A plan from `plan_redistribute`. It prints as a table of its steps, and runs when called."""
 
-    def __init__(self, source: Any, target: Any) -> None:
+    def __init__(self, source: Tree, target: Tree) -> None:
         sources, structure = flatten(source, "the source")
         targets, self._structure = flatten(target, "the target")
         match(self._structure, structure, ("the target", "the source"))
@@ -89,7 +88,7 @@ class Redistribution:
     def __repr__(self) -> str:
         return f"<Redistribution of {len(self.steps)} steps and {self.bytes_moved:,} bytes>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_planner"}
 
     @cached_property
@@ -97,7 +96,7 @@ class Redistribution:
         return MeshPlanner(self._moves)
 
     @entry_point
-    def redistribute(self, x: Any, out: Any = None, *, ops: CollectiveOps = dispatch) -> Any:
+    def redistribute(self, x: Tree, out: Tree = None, *, ops: CollectiveOps = dispatch) -> Tree:
         """Run the plan on `x`, which is None on a rank that holds no source. All its ranks call.
 
         A leaf of `x` or `out` is a sharded tensor, a list of the shards held here, or the one shard
@@ -136,13 +135,13 @@ class Redistribution:
                 )
         return list(chain(*shards))
 
-    def _entries(self, tree: Any, name: str, specs: list[ShardSpec]) -> list[Sequence[Tensor]]:
+    def _entries(self, tree: Tree, name: str, specs: list[ShardSpec]) -> list[Sequence[Tensor]]:
         """For each leaf, a tensor or None for each position that is held here."""
         leaves, structure = flatten(tree, name)
         paths = paths_of(structure)
         left = {path: leaves[index] for path, index in paths.leaves.items()}
 
-        def take(path: Path) -> Any:
+        def take(path: Path) -> Tree:
             if path in left:
                 return left.pop(path)
             if not any(path[:depth] in paths.nones for depth in range(len(path) + 1)):
@@ -165,7 +164,7 @@ class Redistribution:
 
 
 @entry_point
-def plan_redistribute(source: Any, target: Any) -> Redistribution:
+def plan_redistribute(source: Tree, target: Tree) -> Redistribution:
     """Plan the move from one `ShardSpec` to another, or between two trees of them with equal keys.
 
     It needs no data, devices or communication.
@@ -190,7 +189,7 @@ def _spec(leaf: object, path: str) -> ShardSpec:
     return leaf
 
 
-def _shards_of(leaf: Any, spec: ShardSpec, name: str) -> Sequence[Tensor]:
+def _shards_of(leaf: object, spec: ShardSpec, name: str) -> Sequence[Tensor]:
     if isinstance(leaf, ShardedTensor):
         if leaf._spec not in (spec, None) or leaf.mesh != spec.mesh:
             raise MismatchError(f"{name} is {leaf._spec or leaf.mesh}, but the plan has {spec}.")

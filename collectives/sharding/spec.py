@@ -51,7 +51,9 @@ class ShardSpec:
     mesh: Mesh
     placements: Placements
 
-    def __init__(self, shape: Any, dtype: Any, mesh: Mesh, placements: PlacementsLike) -> None:
+    def __init__(
+        self, shape: object, dtype: object, mesh: Mesh, placements: PlacementsLike
+    ) -> None:
         shape, dtype = parse_sizes(shape, "shape"), as_dtype(dtype)
         if len(shape) > MOST_AXES:
             raise ArgumentError(
@@ -120,7 +122,7 @@ class ShardSpec:
     def __repr__(self) -> str:
         return f"<ShardSpec {self}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ShardSpec, (self.shape, self.dtype.name, self.mesh, str(self.placements))
 
 
@@ -232,7 +234,7 @@ def _read_name(scanner: Scanner) -> str:
     return str(json.loads(quoted)) if quoted else scanner.expect(_BARE_NAME, "a name")
 
 
-def _read_spec(scanner: Scanner, named: Mapping[str, Any], group: Group | None) -> ShardSpec:
+def _read_spec(scanner: Scanner, named: Mapping[str, object], group: Group | None) -> ShardSpec:
     start, name = scanner.index, scanner.expect(r"\w+", "a dtype, such as float32")
     with scanner.blaming(start):
         dtype = as_dtype(name)

@@ -1,7 +1,7 @@
 """`ShardedTensor`: the shards that are held here, and the spec of the whole."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from collectives.core.dtypes import DType
 from collectives.core.errors import ArgumentError, UnsupportedError
@@ -82,7 +82,7 @@ class ShardedTensor:
     def __repr__(self) -> str:
         return f"<ShardedTensor {self._spec or f'({self.placements}) on {self.mesh}'}>"
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedError("a ShardedTensor is no array. Use its full(), or its shards.")
 
     @entry_point
@@ -112,7 +112,7 @@ class ShardedTensor:
         # Rank by rank, the gradients of replicas add up. So only the first rank's goes back.
         return with_zero_gradient(whole, whole)
 
-    def _moved(self, placements: Any, mesh: Mesh, ops: CollectiveOps) -> "ShardedTensor":
+    def _moved(self, placements: PlacementsLike, mesh: Mesh, ops: CollectiveOps) -> "ShardedTensor":
         source = self._spec if mesh is self.mesh else self._spec_for(mesh)
         if source is None:
             return self._elsewhere(mesh, placements)
@@ -122,7 +122,7 @@ class ShardedTensor:
             fail_all(participants_of((self.mesh, mesh)), error)
         return self._of(planner.moves[0].target, planner.call(self._shards, None, ops))
 
-    def _planner(self, source: ShardSpec, placements: Any, mesh: Mesh) -> MeshPlanner:
+    def _planner(self, source: ShardSpec, placements: PlacementsLike, mesh: Mesh) -> MeshPlanner:
         wanted = placements if type(placements) is str else Placements(placements)
         key = (source._head, wanted, mesh._text)
         planner: MeshPlanner | None = self.mesh._cache.get(key)

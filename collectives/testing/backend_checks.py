@@ -1,7 +1,6 @@
 """Checks of a backend's own methods, with no operation in between."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from collectives.plugins.devices import parse_device
 from collectives.testing.subject import Subject, backend_of, expect, make, read, require
 
 # Each means the same on a NumPy array and on any tensor that takes it.
-_VIEWS: dict[str, Callable[[Any], Any]] = {
+_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "x.T": lambda x: x.T,
     "x[::2, :]": lambda x: x[::2, :],
     "x[1:, 2:]": lambda x: x[1:, 2:],
@@ -20,7 +19,9 @@ _VIEWS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def views(arrays: list[Array], devices: list[Device]) -> Iterator[tuple[str, list[Any], list[Any]]]:
+def views(
+    arrays: list[Array], devices: list[Device]
+) -> Iterator[tuple[str, list[Array], list[Tensor]]]:
     """Each view that all of these devices' tensors take: its name, its values, and the tensors."""
     tensors = list(map(make, arrays, devices))
     for name, view in _VIEWS.items():

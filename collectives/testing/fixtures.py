@@ -63,13 +63,16 @@ def collective_calls() -> "Iterator[Trace]":
 
 
 def _run_ranks(
-    fn: "Callable[[Group], Any]", size: int, transport: str = "threads", timeout: float | None = 30
+    fn: "Callable[[Group], object]",
+    size: int,
+    transport: str = "threads",
+    timeout: float | None = 30,
 ) -> RanksRun:
     __tracebackhide__ = True
     outcomes = collectives.launch(partial(_traced, fn), size, transport, timeout)
     return RanksRun([result for result, _ in outcomes], [calls for _, calls in outcomes])
 
 
-def _traced(fn: "Callable[[Group], Any]", world: "Group") -> "tuple[Any, Trace]":
+def _traced(fn: "Callable[[Group], object]", world: "Group") -> "tuple[object, Trace]":
     with collectives.trace() as calls:
         return fn(world), calls

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 from unittest import SkipTest
 
 from collectives.core.errors import ArgumentError
@@ -69,7 +69,7 @@ class Check:
         return self.name
 
 
-def checks(devices: str | Sequence[Any], ops: CollectiveOps | None = None) -> list[Check]:
+def checks(devices: str | Sequence[object], ops: CollectiveOps | None = None) -> list[Check]:
     """The checks for a list of devices, one for each member, or for one name, such as a backend's.
 
     A name stands for the backend's devices of one kind, repeated if there are fewer than three.

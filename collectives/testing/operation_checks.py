@@ -9,6 +9,7 @@ import numpy as np
 from collectives.core.dtypes import Kind, kind_of
 from collectives.core.errors import MismatchError, UnsupportedError
 from collectives.core.operations import OPERATIONS
+from collectives.core.specs import Device, Tensor
 from collectives.engines.host.pool import pool
 from collectives.testing.backend_checks import overwrite, views
 from collectives.testing.subject import (
@@ -143,7 +144,7 @@ def outputs(subject: Subject) -> None:
             require(entry is None or result is entry, f"{operation} did not return its out.")
 
 
-def _if_writable(tensor: Any, device: Any) -> Any:
+def _if_writable(tensor: Tensor, device: Device) -> Tensor:
     with contextlib.suppress(UnsupportedError):
         backend_of(device).check_writable(tensor)
         return tensor

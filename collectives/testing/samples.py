@@ -1,7 +1,6 @@
 """Values that show faults, and how far a result may lie from the oracle's."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -31,7 +30,9 @@ def operands(random: np.random.Generator, shape: Shape, dtype: DType) -> Array:
     return np.asarray(near_one() + 1j * near_one() if kind is Kind.COMPLEX else near_one(), dtype)
 
 
-def rounding_bound(members: Sequence[Array], op: str, weights: Any = None) -> float:
+def rounding_bound(
+    members: Sequence[Array], op: str, weights: Sequence[float] | None = None
+) -> float:
     """What folding in another order, and rounding at each step, can change an element by."""
     dtype = members[0].dtype
     if kind_of(dtype) in (Kind.BOOL, Kind.INT) or op not in ("sum", "prod", "mean"):

@@ -9,7 +9,7 @@ import numpy as np
 from collectives.core.dtypes import Array, DType, as_dtype
 from collectives.core.errors import CollectiveError, RouteError, UnsupportedError
 from collectives.core.operations import OPERATIONS
-from collectives.core.specs import Device, Shape, Tensor, TensorSpec
+from collectives.core.specs import Device, Shape, Tensor, TensorSpec, Tree
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.backend import Backend
 from collectives.plugins.registry import registry
@@ -39,7 +39,9 @@ def read(tensor: Tensor) -> Array:
     return np.array(backend_of(registry.describe(tensor).device).to_host(tensor))
 
 
-def expect(what: str, tensor: Tensor, device: Device, want: Array, bound: Any = None) -> None:
+def expect(
+    what: str, tensor: Tensor, device: Device, want: Array, bound: float | None = None
+) -> None:
     """`tensor` must be on `device` with the values `want`, to within `bound` if there is one."""
     spec = registry.describe(tensor)
     require(spec.device is device, f"{what} is on {spec.device}, but should be on {device}.")
@@ -89,7 +91,9 @@ class Subject:
     def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
         return list(map(make, arrays, self.devices))
 
-    def call(self, operation: str, tensors: Sequence[Any], **options: Any) -> list[Any] | None:
+    def call(
+        self, operation: str, tensors: Sequence[Tensor], **options: Any
+    ) -> list[Tensor] | None:
         """A result or None for each member; or None if the engine under test declines."""
         row = OPERATIONS[operation]
         arguments = (tensors[0], self.devices) if row.senders == "one" else (list(tensors),)
@@ -124,7 +128,7 @@ class Subject:
         return results
 
     def judge(
-        self, what: str, operation: str, arrays: Sequence[Array], results: Any, **options: Any
+        self, what: str, operation: str, arrays: Sequence[Array], results: Tree, **options: Any
     ) -> None:
         row, bound = OPERATIONS[operation], None
         options.pop("out", None)
@@ -144,7 +148,7 @@ class Subject:
                 same = f"{where}, which must have the bits of result 0,"
                 expect(same, result, self.devices[member], read(results[0]))
 
-    def _by_member(self, operation: str, results: Any, options: dict[str, Any]) -> list[Any]:
+    def _by_member(self, operation: str, results: Tree, options: dict[str, Any]) -> list[Tensor]:
         if not OPERATIONS[operation].rooted:
             return list(results)
         return [results if i == options.get("root", 0) else None for i in range(self.count)]

@@ -1,7 +1,7 @@
 """From the headers of all ranks to the one call that they describe, or to what they differ in."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from collectives.core.call import Call, row_of
 from collectives.core.dtypes import Kind, kind_of
@@ -16,6 +16,8 @@ from collectives.plugins.transport import named
 
 if TYPE_CHECKING:
     from collectives.groups.handshake.treespec import WireTreeSpec
+
+T = TypeVar("T")
 
 _WAY_OUT = "Every rank must make the same calls, in the same order."
 _DETACH = "Use x.detach() or torch.no_grad() if no gradient is wanted."
@@ -91,7 +93,7 @@ def who_has_what(values: Sequence[str], verb: str = "passed") -> str:
     return f"{first}, but {'; '.join(others)}"
 
 
-def require_equal(values: Sequence[Any], say: Callable[[Any], str], verb: str = "passed") -> None:
+def require_equal(values: Sequence[T], say: Callable[[T], str], verb: str = "passed") -> None:
     # NumPy holds None equal to float64, so `==` on dtypes will not do.
     if len(set(map(repr, values))) > 1:
         raise MismatchError(f"{who_has_what([say(value) for value in values], verb)}. {_WAY_OUT}")

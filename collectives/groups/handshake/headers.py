@@ -5,8 +5,9 @@ A header holds what stays the same when a call is repeated, and inline scalars w
 
 import json
 import math
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from collectives.core import errors
 from collectives.core.dtypes import as_dtype
@@ -18,6 +19,8 @@ from collectives.core.specs import Device, Specs, TensorSpec
 
 if TYPE_CHECKING:
     from collectives.groups.handshake.treespec import WireTreeSpec
+
+T = TypeVar("T")
 
 _MOST_DIMS, _MOST_BYTES, _LONGEST_MESSAGE = 64, 1 << 62, 4000
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -165,7 +168,9 @@ def _read_request(raw: Request) -> Request:
     )
 
 
-def _read_spec(lengths: Any, dtype: Any, device: Any, needs_gradient: Any) -> TensorSpec:
+def _read_spec(
+    lengths: Iterable[object], dtype: object, device: Iterable[object], needs_gradient: object
+) -> TensorSpec:
     shape = tuple(map(_count, lengths))
     if len(shape) > _MOST_DIMS or math.prod(filter(None, shape)) * 16 > _MOST_BYTES:
         raise ValueError(f"no tensor has the shape {shape}")
@@ -182,7 +187,7 @@ def _device(device: Device) -> list[object]:
     return [device.backend, device.kind, device.index, device.spread, device.on_host]
 
 
-def _read_device(backend: Any, kind: Any, index: Any, spread: Any, on_host: Any) -> Device:
+def _read_device(backend: object, kind: Any, index: Any, spread: object, on_host: object) -> Device:
     kind, index = kind and _of(str, kind), index and _of(int, index)
     return Device(_of(str, backend), kind, index, None, _of(bool, spread), _of(bool, on_host))
 
@@ -194,17 +199,17 @@ def _write_number(number: Number) -> Any:
     return hex(number) if isinstance(number, int) and number.bit_length() > 64 else number
 
 
-def _read_number(value: Any) -> Number:
+def _read_number(value: str | list[object]) -> Number:
     return int(value, 16) if isinstance(value, str) else complex(*(_of(float, x) for x in value))
 
 
-def _of(kind: type, value: Any) -> Any:
+def _of(kind: type[T], value: object) -> T:
     if type(value) is not kind:
         raise TypeError(f"{value!r:.40} is no {kind.__name__}")
     return value
 
 
-def _count(value: Any) -> int:
-    if _of(int, value) < 0:
+def _count(value: object) -> int:
+    if (count := _of(int, value)) < 0:
         raise ValueError(f"{value} is negative")
-    return int(value)
+    return count

@@ -1,7 +1,7 @@
 """The containers and keys of a tree, in a form that JSON can carry to another rank."""
 
 from collections import OrderedDict, namedtuple
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
@@ -11,6 +11,7 @@ from typing import Any
 from optree import PyTreeKind
 
 from collectives.core.errors import UnsupportedError
+from collectives.core.specs import Tree
 from collectives.runtime.trees import MAX_DEPTH, Structure, flatten, match, paths_of
 
 
@@ -24,12 +25,12 @@ class _Opaque:
         return self.text
 
 
-def encode_treespec(structure: Structure) -> Any:
+def encode_treespec(structure: Structure) -> object:
     """The tree as JSON values, with each leaf's position in its place."""
     return _encode(structure, count())
 
 
-def _encode(node: Structure, positions: Iterator[int]) -> Any:
+def _encode(node: Structure, positions: Iterator[int]) -> object:
     if node.kind == PyTreeKind.LEAF:
         return next(positions)
     if node.kind == PyTreeKind.NONE:
@@ -55,7 +56,7 @@ def _encode(node: Structure, positions: Iterator[int]) -> Any:
     return [kind, keys, list(items.values())]
 
 
-def _encode_key(key: Any) -> Any:
+def _encode_key(key: object) -> object:
     if key is None or isinstance(key, str | int | float):
         return key
     if isinstance(key, Integral):
@@ -66,7 +67,7 @@ def _encode_key(key: Any) -> Any:
 class WireTreeSpec:
     """An encoded tree, read back. Leaf `k` of `structure` is the original's `positions[k]`."""
 
-    def __init__(self, encoded: Any) -> None:
+    def __init__(self, encoded: object) -> None:
         self.tree = _build(encoded, 0)
         self.positions, self.structure = flatten(self.tree, "a tree")
         if sorted(self.positions) != list(range(len(self.positions))):
@@ -90,11 +91,11 @@ class WireTreeSpec:
                 )
 
 
-def _is_opaque(key: Any) -> bool:
+def _is_opaque(key: object) -> bool:
     return any(map(_is_opaque, key)) if isinstance(key, tuple) else isinstance(key, _Opaque)
 
 
-def _build(node: Any, depth: int) -> Any:
+def _build(node: Any, depth: int) -> Tree:
     if node is None or type(node) is int:
         return node
     if depth > MAX_DEPTH:
@@ -109,12 +110,12 @@ def _build(node: Any, depth: int) -> Any:
     return {"list": list, "tuple": tuple}[kind](values)
 
 
-def _build_key(key: Any) -> Any:
+def _build_key(key: object) -> object:
     if isinstance(key, list):
         return tuple(map(_build_key, key))
     return _Opaque(str(key["repr"])) if isinstance(key, dict) else key
 
 
 @lru_cache(maxsize=256)
-def _named_tuple(name: str, *fields: str) -> Any:
+def _named_tuple(name: str, *fields: str) -> Callable[..., tuple[object, ...]]:
     return namedtuple(name if name.isidentifier() else "Named", fields, rename=True)
