@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -34,3 +34,4 @@ install(TARGETS _collectives_kernel LIBRARY DESTINATION .)
 
 add_subdirectory(collectives/transports/shm/native)
 add_subdirectory(collectives/layers/native)
+add_subdirectory(collectives/runtime/native)

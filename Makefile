@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-BENCHMARKS ?= lists trees growth shm network redistribute layers weight_sync
+BENCHMARKS ?= lists trees growth small shm network redistribute layers weight_sync
 NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test soak bench package lint install
@@ -15,6 +15,7 @@ test: install
 
 soak: install
 	$(BIN)/pytest -m soak
+	COLLECTIVES_REPLAY=0 $(BIN)/pytest -n 2
 
 bench: install
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -23,7 +23,7 @@ _HOMES = {
     "lists.dispatcher": "Dispatcher dispatch emulated",
     "lists.protocol": "CollectiveOps",
     "lists.tensors": "empty to_device",
-    "plugins.backend": "Backend Memory",
+    "plugins.backend": "Backend DirectAccess Memory",
     "plugins.devices": "device_of devices",
     "plugins.engine": "Declined Engine",
     "plugins.hooks": "hookimpl",
@@ -68,6 +68,7 @@ if _typing.TYPE_CHECKING:
     from collectives.lists.tensors import empty as empty
     from collectives.lists.tensors import to_device as to_device
     from collectives.plugins.backend import Backend as Backend
+    from collectives.plugins.backend import DirectAccess as DirectAccess
     from collectives.plugins.backend import Memory as Memory
     from collectives.plugins.devices import device_of as device_of
     from collectives.plugins.devices import devices as devices

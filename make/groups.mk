@@ -1,7 +1,8 @@
 HOST_KERNEL := collectives/engines/host/kernel
-SANITIZED := tests/groups/sanitized.cpp $(addprefix $(HOST_KERNEL)/,transfer.cpp threads.cpp variants.cpp)
+SANITIZED := tests/transports/sanitized.cpp $(addprefix $(HOST_KERNEL)/,transfer.cpp threads.cpp variants.cpp) \
+	collectives/runtime/native/operation.cpp
 SANITIZE_FLAGS := -std=c++17 -O1 -g1 -ffp-contract=off -pthread -Wall -Wextra -fno-sanitize-recover=all \
-	-I$(HOST_KERNEL) -Icollectives/transports/shm/native
+	-I$(HOST_KERNEL) -Icollectives/transports/shm/native -Icollectives/runtime/native
 
 LOOP_VARIANTS := baseline $(if $(filter x86_64,$(shell uname -m)),avx2 avx512)
 FLAGS_avx2 := -mavx2 -mf16c

@@ -4,7 +4,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from collectives import Backend, Device, Memory, TensorSpec, UnsupportedError, as_dtype
+from collectives import (
+    Backend,
+    Device,
+    DirectAccess,
+    Memory,
+    TensorSpec,
+    UnsupportedError,
+    as_dtype,
+)
 
 _DEVICE = Device("numpy")
 _ARITHMETIC = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "__truediv__")
@@ -69,6 +77,9 @@ class NumpyBackend(Backend):
 
     def writable_view(self, out: np.ndarray) -> np.ndarray | None:
         return np.asarray(out) if out.dtype.isnative else None
+
+    def direct_access(self, kind: type | None, spec: TensorSpec) -> DirectAccess | None:
+        return DirectAccess(spec.dtype) if kind in (None, np.ndarray) else None
 
     def memory(self, tensor: np.ndarray) -> Memory | None:
         if isinstance(tensor, np.generic):

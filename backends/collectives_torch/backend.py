@@ -12,12 +12,13 @@ from collectives import (
     ArgumentError,
     Backend,
     Device,
+    DirectAccess,
     GradientError,
     Memory,
     TensorSpec,
     UnsupportedError,
 )
-from collectives_torch import host, modes, writes
+from collectives_torch import direct, host, modes, writes
 from collectives_torch.autograd import TorchAutograd
 from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
@@ -181,6 +182,10 @@ class TorchBackend(Backend):
             return None
         writes.announce_write(out)
         return host.view(out)
+
+    def direct_access(self, kind: type | None, spec: TensorSpec) -> DirectAccess | None:
+        plain = kind is None or kind in _PLAIN_TYPES
+        return direct.direct_access(torch_dtype(spec.dtype)) if plain else None
 
     def memory(self, tensor: torch.Tensor) -> Memory | None:
         address, size = tensor.data_ptr(), tensor.itemsize

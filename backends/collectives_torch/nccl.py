@@ -34,6 +34,7 @@ _local = TorchLocal()
 
 class NcclEngine(Engine):
     name = "nccl"
+    takes_host_memory = False
     priority = -10
     backends = ("torch",)
     operations = ("all_reduce", "reduce", "reduce_scatter", "all_gather", "broadcast")

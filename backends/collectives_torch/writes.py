@@ -18,9 +18,11 @@ _lock = threading.RLock()
 def announce_write(out: torch.Tensor) -> None:
     """Tell autograd that the library writes `out`. Then write through its memory or its `.data`."""
     with _lock:
-        if _watched and (count := _watched.get(out.untyped_storage()._cdata)):
+        if _watched.data and (  # type: ignore[attr-defined]  # its own len is slow
+            count := _watched.get(out.untyped_storage()._cdata)
+        ):
             count.own_writes += 1
-        torch.autograd.graph.increment_version(out)
+        torch._C._increment_version((out,))
 
 
 def watch(tensor: torch.Tensor) -> Callable[[], bool] | None:

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     _check_before_running(options)
     if options.read:
         machine, stored = results.read(options.read)
-        rows = _printed(iter(stored))
+        rows = _printed(list(its) for _, its in itertools.groupby(stored, lambda row: row.case))
     else:
         rows = _printed(_measured(_cases(options), options.engines, options.seconds))
         versions = {name: each.version() for name, each in registry.catalog.backends.items()}
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
         results.write(options.json, machine, rows)
     if options.plot:
         plot.draw(rows, options.plot)
-    if len({(row.title, row.dtype, row.size) for row in rows}) == len(rows):
+    if len({row.case for row in rows}) == len(rows):
         print(f"\n{_NOTHING_COMPARED}")
     wrong = sum(row.wrong > 0 for row in rows)
     print(f"\n# FAILED: {wrong} of {len(rows)} rows are wrong" if wrong else "\n# No wrong results")
@@ -122,7 +122,7 @@ def _default_lists() -> list[tuple[Device, ...]]:
     return lists
 
 
-def _measured(cases: Sequence[Case], engines: Sequence[str], seconds: float) -> Iterator[Row]:
+def _measured(cases: Sequence[Case], engines: Sequence[str], seconds: float) -> Iterator[list[Row]]:
     said = set()
     for done, case in enumerate(cases):
         with showing(done, len(cases), case):
@@ -132,7 +132,7 @@ def _measured(cases: Sequence[Case], engines: Sequence[str], seconds: float) -> 
                 rows, notes = [], [str(refusal)]
             except MemoryError:
                 rows, notes = [], [f"there is not enough memory for a size of {case.size} bytes."]
-        yield from rows
+        yield rows
         for note in notes:
             line = f"# {case.operation} on {' '.join(map(str, case.devices))}: {note}"
             if line not in said:
@@ -140,12 +140,13 @@ def _measured(cases: Sequence[Case], engines: Sequence[str], seconds: float) -> 
                 print(line, flush=True)
 
 
-def _printed(rows: Iterator[Row]) -> list[Row]:
-    """Rows are printed as they come, each run of them under its title."""
+def _printed(cases: Iterable[list[Row]]) -> list[Row]:
+    """Each call's rows are printed as they come, and each run of them under its title."""
     printed: list[Row] = []
-    for row in rows:
-        if not printed or printed[-1].title != row.title:
-            print(f"\n# {row.title}\n{results.HEADER}")
-        print(row, flush=True)
-        printed.append(row)
+    for rows in cases:
+        for row in rows:
+            if not printed or printed[-1].title != row.title:
+                print(f"\n# {row.title}\n{results.HEADER}")
+            print(row.line(rows), flush=True)
+            printed.append(row)
     return printed

@@ -11,12 +11,12 @@ from collectives.core.errors import ArgumentError
 
 FORMAT, VERSION = "collectives-bench", 1
 _MOST_BYTES = 1 << 26
-_COLUMNS = "{:>11} {:>10} {:>9} {:>5} {:>10} {:>5} {:>8} {:>8} {:>6} {:>10}  {:<9} {}"
+_COLUMNS = "{:>11} {:>10} {:>9} {:>5} {:>10} {:>5} {:>8} {:>8} {:>6} {:>10} {:>8}  {:<9} {}"
 HEADER = "\n".join(
     _COLUMNS.format(*line.split(",")).rstrip()
     for line in (
-        "size,count,type,op,time,+-,algbw,busbw,#wrong,first,route,engine",
-        "(B),(elements),,,(us),,(GB/s),(GB/s),,(us),,",
+        "size,count,type,op,time,+-,algbw,busbw,#wrong,first,speedup,route,engine",
+        "(B),(elements),,,(us),,(GB/s),(GB/s),,(us),,,",
     )
 )
 
@@ -45,7 +45,15 @@ class Row:
     def title(self) -> str:
         return f"{self.operation} on {' '.join(self.devices)}"
 
-    def __str__(self) -> str:
+    @property
+    def case(self) -> tuple[object, ...]:
+        """Equal for the rows that time one call in different ways."""
+        return self.title, self.dtype, self.size, self.op
+
+    def line(self, others: Sequence["Row"]) -> str:
+        """As text. Its speedup is the time of the emulated row among `others` over its own."""
+        emulated = next((row for row in others if row.route == "emulated"), None)
+        compared = self.route == "native" and emulated and self.time
         return _COLUMNS.format(
             self.size,
             self.count,
@@ -57,6 +65,7 @@ class Row:
             f"{self.busbw / 1e9:.3f}",
             self.wrong,
             f"{self.first_time * 1e6:.0f}",
+            f"{emulated.time / self.time:.2f}x" if compared and emulated else "-",
             self.route,
             self.engine + " (the same on both routes)" * self.both_routes,
         )

@@ -83,4 +83,4 @@ def _reduce(
         result: Number = number_type(total / divisor if op is ReduceOp.MEAN else total)
     except OverflowError as error:
         raise ArgumentError("a Python int is too large to become a float.") from error
-    return result
+    return math.nan if number_type is float and result != result else result  # as the kernel's

@@ -99,10 +99,8 @@ class _Rules:
         devices = request.devices or [source.device for source in sources]
         traced = any(source.traced for source in sources)
         targets = tuple(
-            TensorSpec(
-                _result_shape(self.call, leaf, member), dtype, devices[member], False, traced
-            )
-            for member in self.receivers
+            TensorSpec(shape, dtype, devices[member], False, traced)
+            for member, shape in zip(self.receivers, _result_shapes(self.call, leaf))
         )
         if sources[0].device is PYTHON and row.senders == "one" and self.in_tree:
             targets = tuple(target._replace(device=PYTHON) for target in targets)
@@ -216,13 +214,18 @@ def piece_shape(leaf: Leaf, sender: int, receiver: int) -> Shape:
     return tuple(shape)
 
 
-def _result_shape(call: Call, leaf: Leaf, receiver: int) -> Shape:
-    senders = call.senders_to(receiver)
-    shape, dim = piece_shape(leaf, senders[0], receiver), leaf.concat_dim
+def _result_shapes(call: Call, leaf: Leaf) -> list[Shape]:
+    """For each receiver."""
+    dim, receivers = leaf.concat_dim, call.receivers
+    shapes = [piece_shape(leaf, call.senders_to(member)[0], member) for member in receivers]
     if dim is None:
-        return shape
-    length = sum(piece_shape(leaf, sender, receiver)[dim] for sender in senders)
-    return (*shape[:dim], length, *shape[dim + 1 :])
+        return shapes
+    if dim == leaf.split_dim:
+        lengths = list(map(sum, zip(*leaf.sizes)))
+    else:
+        total = len(leaf.sources) if leaf.stack else sum(spec.shape[dim] for spec in leaf.sources)
+        lengths = [total] * len(receivers)
+    return [(*shape[:dim], n, *shape[dim + 1 :]) for shape, n in zip(shapes, lengths)]
 
 
 def _cast_advice(sources: Specs) -> str:

@@ -1,12 +1,14 @@
 """`Communicator`: one rank's state in one group. `Group` is its public face."""
 
+import contextlib
 import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
+from types import MappingProxyType
 from typing import NoReturn, TypeAlias, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, PeerError
@@ -15,10 +17,14 @@ from collectives.core.specs import Device, Tree
 from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
 from collectives.groups.handshake.compare import Agreement
 from collectives.groups.handshake.descriptions import Description, Descriptions
-from collectives.groups.handshake.protocol import Handshake, RankPlan, Refused
+from collectives.groups.handshake.protocol import Handshake, Proposal, RankPlan, Refused
+from collectives.groups.replay import hooks, rank_kind
+from collectives.groups.snapshots import Snapshot
 from collectives.groups.work_queue import WorkQueues
 from collectives.plugins.transport import Link
-from collectives.runtime.invocation import CallOptions, Invocation
+from collectives.runtime import replay
+from collectives.runtime.invocation import CallOptions, Invocation, parse_options
+from collectives.runtime.replay import Miss
 from collectives.runtime.runner import run
 
 Planner: TypeAlias = Callable[
@@ -27,6 +33,7 @@ Planner: TypeAlias = Callable[
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 300.0
+_SHARED, _DECLINED = Miss.SHARED, Miss.DECLINED  # an enum's attributes are slow to look up
 _ALGORITHM = "COLLECTIVES_ALGORITHM"
 
 
@@ -64,13 +71,13 @@ class Communicator:
         self.device = Device("numpy")
         """Where received values land by default. Only the world's counts."""
         self.queues = WorkQueues()
-        self.sequence = 0
-        """The number of collectives so far."""
         self.counts: Counter[object] = Counter()
         """Of other things that all ranks number alike, such as their subgroups."""
         self.ended = False
         self._planner, self._handshake = planner, Handshake(link, partial(planner, self))
         self._describe = Descriptions(link.rank, link.size).describe
+        self._replays = replay.native and replay.native.RankReplays(link.size, link.frame_bytes)
+        self._calls = 0  # that were not replayed
         self._subgroups: list[Communicator] = []
         self._failure: PeerError | None = None
         self._lock = threading.Lock()
@@ -79,28 +86,84 @@ class Communicator:
         """Make a collective call, after those that are queued."""
         return self.queues.collectives.run(self.call_in_turn, parse, x, out, True)
 
-    def call_in_turn(
-        self, parse: Callable[[], CallOptions], x: Tree, out: Tree, blocking: bool
+    def entry(self) -> Callable[..., Tree]:
+        """`operate` without its `miss`, behind the replay if there is one."""
+        if not self._replays:
+            return partial(self.operate, None)
+        entry: Callable[..., Tree] = self._replays.in_front_of(
+            hooks(self._replays, self.operate, self._replay_failed, self, self.queues, self.link)
+        )
+        return entry
+
+    def operate(
+        self,
+        miss: Miss | None,
+        operation: str,
+        x: Tree,
+        out: Tree,
+        async_op: bool,
+        **arguments: object,
     ) -> Tree:
-        """Describe, agree, and run. `parse` is called here, so that its errors reach all ranks."""
+        """Make or start a public collective that was not replayed."""
+        queue, parse = self.queues.collectives, partial(parse_options, operation, arguments)
+        if miss is not _SHARED and not async_op:
+            return queue.run(self.call_in_turn, parse, x, out, True, miss, arguments)
+        if not async_op:  # the replay holds the turn
+            return self.call_in_turn(parse, x, out, True, miss, arguments)
+        try:
+            held = Snapshot(x, out)
+            later = held.parsed(parse, check=miss is not Miss.SHARED)
+            call = partial(self.call_in_turn, later, held.x, held.out, False, miss, arguments)
+            return queue.submit(operation, lambda: held.finish(call()))
+        except BaseException as error:  # an interrupt, which may have come after a frame was shared
+            self.abort(error)
+            raise
+
+    def _replay_failed(self, error: BaseException) -> None:
+        self.queues.heard_of_failure |= isinstance(error, PeerError)
+        self.abort(error)
+
+    def call_in_turn(
+        self,
+        parse: Callable[[], CallOptions],
+        x: Tree,
+        out: Tree,
+        blocking: bool,
+        miss: Miss | None = None,
+        arguments: Mapping[str, object] = MappingProxyType({}),
+    ) -> Tree:
+        """Describe, agree, and run. `parse` is called here, so that its errors reach all ranks.
+
+        `miss` is why the replay did not run this call, if it was asked with these `arguments`.
+        """
         if self.ended:
             raise self.refusal()
-        self.sequence += 1
-        invocation = None
+        replays = self._replays
+        self._calls += 1
+        invocation, shared = None, ()
         try:
+            if miss is _SHARED:
+                shared = replays.take_frames() or self.link.finish_share(self.timeout)  # type: ignore[attr-defined]
             try:
                 options, default = parse(), self.world.device
                 invocation, description = self._describe(options, x, out, default, self.algorithm)
                 scalars = description.scalars(invocation) if description.has_scalars else b""
             except Exception as error:
+                if shared:
+                    raise
                 self._handshake.refuse(error, self.timeout)
-            invocation.blocking, invocation.sequence = blocking, self.sequence
-            invocation.timeout = self.timeout
-            plan, _, _, _, sizes = self._handshake.open(invocation, description, scalars)
+            invocation.blocking, invocation.sequence = (
+                blocking,
+                self._calls + (replays.count if replays else 0),
+            )
+            invocation.timeout, invocation.frames = self.timeout, shared
+            proposal = self._handshake.open(invocation, description, scalars)
+            plan, _, _, _, sizes = proposal.planned
             if plan is None or options.explain:
-                return plan.explanation if plan else invocation.numbers or None
-            result = run(plan, invocation)
-            return (result, sizes(invocation)) if options.return_sizes and sizes else result
+                result = plan.explanation if plan else invocation.numbers or None
+            else:
+                result = run(plan, invocation)
+                result = (result, sizes(invocation)) if options.return_sizes and sizes else result
         except Refused as refusal:
             if refusal.failure:
                 self.abort(refusal.failure)
@@ -109,7 +172,44 @@ class Communicator:
             if not (invocation and invocation.finished):
                 self.abort(error)
             raise
+        else:
+            if miss is not None and miss is not _DECLINED and not self.ended:
+                self._record(miss, proposal, arguments, x, invocation, result)
+            return result
         raise refused
+
+    def _record(
+        self,
+        miss: Miss,
+        proposal: Proposal,
+        arguments: Mapping[str, object],
+        x: Tree,
+        invocation: Invocation,
+        result: Tree,
+    ) -> None:
+        """Let the replay take the next such call, or keep it away from one that is too large."""
+        replays = self._replays
+        if proposal.lengths is None:
+            if miss is Miss.SHARED:
+                replays.avoid()
+        elif miss is Miss.UNKNOWN or not replays.missed_with(proposal.digest):
+            world, device = self.world, self.world.device
+            with contextlib.suppress(replay.Unreplayable):
+                key, kind = rank_kind(
+                    self.link,
+                    proposal,
+                    arguments,
+                    x,
+                    invocation,
+                    result,
+                    lambda: world.device is device,
+                )
+                replays.add(key, kind)
+
+    def force(self, algorithm: AlgorithmName) -> None:
+        self.algorithm = algorithm
+        if self._replays:
+            self._replays.forget()
 
     def all_gather_ints(
         self, name: str, values: Callable[[], Iterable[int | None]], in_turn: bool = False
@@ -218,4 +318,6 @@ class Communicator:
                 return
             self._failure = failure and self._in_world(failure)
             self.ended = True
+        if self._replays:
+            self._replays.forget()
         self.link.close(failure)

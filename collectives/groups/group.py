@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, Self, overload
 from collectives.core.annotations import T
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.operations import OPERATIONS
-from collectives.core.request import Request, parse_int, parse_list
+from collectives.core.request import parse_int, parse_list
 from collectives.core.specs import Device, Tree
 from collectives.groups import gradients
 from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
@@ -20,11 +20,10 @@ from collectives.groups.snapshots import Snapshot
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link
-from collectives.runtime.invocation import CallOptions, describe_one
+from collectives.runtime.invocation import describe_one
 from collectives.runtime.plan import Explanation
+from collectives.runtime.replay import Miss
 from collectives.runtime.runner import entry_point
-
-_BARRIER = CallOptions(Request("barrier"))
 
 
 class Group(Operations):
@@ -51,6 +50,7 @@ class Group(Operations):
 
     def _adopt(self, communicator: Communicator) -> Self:
         self._communicator, self._messages = communicator, Messages(communicator)
+        self._call = communicator.entry()
         self._kept: dict[tuple[int, ...], Group] = {}
         return self
 
@@ -106,7 +106,7 @@ class Group(Operations):
 
     @algorithm.setter
     def algorithm(self, name: AlgorithmName) -> None:
-        self._communicator.algorithm = parse_algorithm(name, "algorithm")
+        self._communicator.force(parse_algorithm(name, "algorithm"))
         for kept in self._kept.values():
             kept.algorithm = name
 
@@ -166,7 +166,7 @@ class Group(Operations):
         >>> collectives.launch(lambda world: world.barrier(), 2)
         [None, None]
         """
-        return self._call("barrier", lambda: _BARRIER, None, None, async_op)
+        return self._call("barrier", None, None, async_op)
 
     @overload
     def send(
@@ -187,10 +187,13 @@ class Group(Operations):
         >>> collectives.launch(lambda w: w.send(np.arange(2), 1) if w.is_main else w.recv(0), 2)
         [None, array([0, 1])]
         """
+        miss = None if async_op else self._messages.replay_send(x, dst, tag)
+        if not async_op and type(miss) is not Miss:
+            return None
         dst, tag = self._peer(dst, "dst"), _tag(tag)
         queue, send = self._communicator.queues.to(dst), self._messages.send
         if not async_op:
-            return queue.run(send, x, dst, tag)
+            return queue.run(send, x, dst, tag, None, miss is Miss.UNKNOWN)
         held = Snapshot(x, None)
         return queue.submit("send", lambda: held.finish(send(held.x, dst, tag, held.check)))
 
@@ -238,11 +241,14 @@ class Group(Operations):
         >>> collectives.launch(talk, 2)
         [None, tensor([0, 1])]
         """
+        miss = None if async_op or device is not None else self._messages.replay_recv(out, src, tag)
+        if miss is not None and type(miss) is not Miss:
+            return miss
         src, tag = self._peer(src, "src"), _tag(tag)
         queue, recv = self._communicator.queues.coming_from(src, tag), self._messages.recv
         onto = None if device is None else parse_device(device)
         if not async_op:
-            return queue.run(recv, src, tag, onto, out)
+            return queue.run(recv, src, tag, onto, out, miss is Miss.UNKNOWN)
         held = Snapshot(None, out)
         return queue.submit("recv", lambda: held.finish(recv(src, tag, onto, held.out)))
 

@@ -21,6 +21,7 @@ from collectives.groups.handshake.headers import (
     Header,
     InlineScalars,
     Refusal,
+    kind_part,
     read_header,
     read_scalars,
 )
@@ -30,7 +31,8 @@ from collectives.runtime.cache import BoundedCache
 from collectives.transports.wire import MAGIC, reading
 
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sqIIQ")  # format, tag; bytes of header, scalars, leaves
-_FIRST_BYTES = 2048  # a receiver must know the length of the first array, so that is fixed
+TAG_AT, PACKED_AT = len(MAGIC), _PREFIX.size - 8
+FIRST_BYTES = 2048  # a receiver must know the length of the first array, so that is fixed
 _MOST_PACKED = 4 << 20
 
 
@@ -52,6 +54,11 @@ class Packing:
         self.nbytes = [sum(sizes[i] for i in batch) for batch in self.batches]
 
 
+def opening(header: bytes) -> bytes:
+    """How messages of this header's kind start, but for their tag and their bytes of leaves."""
+    return _PREFIX.pack(MAGIC, 0, len(header), 0, 0) + kind_part(header)
+
+
 def post(
     communicator: Communicator,
     peer: int,
@@ -64,7 +71,7 @@ def post(
     """Send one message. `arrays` are the leaves that are tensors."""
     (first, *others), nbytes = packing.batches, packing.nbytes[0]
     text = _PREFIX.pack(MAGIC, tag, len(header), len(scalars), nbytes) + header + scalars
-    body = np.zeros(max(_FIRST_BYTES, len(text) + nbytes), BYTE)
+    body = np.zeros(max(FIRST_BYTES, len(text) + nbytes), BYTE)
     body.data[: len(text)] = text
     FlatBuffer([arrays[i] for i in first], body[len(text) :]).packed()
 
@@ -72,9 +79,9 @@ def post(
         communicator.link.exchange([(peer, array)], (), communicator.timeout, 1)
 
     def send_all() -> None:
-        send(body[:_FIRST_BYTES])
-        if body.size > _FIRST_BYTES:
-            send(body[_FIRST_BYTES:])
+        send(body[:FIRST_BYTES])
+        if body.size > FIRST_BYTES:
+            send(body[FIRST_BYTES:])
         for batch in others:
             send(FlatBuffer([arrays[i] for i in batch]).packed())
 
@@ -98,6 +105,8 @@ class Message:
 
 # Gives an array to fill for each tensor, and a function that then gives the result.
 Bind = Callable[[Message, Header], tuple[Sequence[Array], Callable[[], Tree]]]
+# The messages that have been read, but not yet received, by sender and tag.
+Held = dict[tuple[int, int], deque[Message]]
 
 
 class Inbox:
@@ -107,11 +116,10 @@ class Inbox:
     takes the large leaves straight into their places; if none does, they are set aside.
     """
 
-    def __init__(self, communicator: Communicator, peer: int) -> None:
-        self._communicator, self._peer = communicator, peer
+    def __init__(self, communicator: Communicator, peer: int, held: Held) -> None:
+        self._communicator, self._peer, self._held = communicator, peer, held
         self._contents: BoundedCache[tuple[Header | Refusal, Packing]] = BoundedCache(64)
         self._changed = threading.Condition()
-        self._held: dict[int, deque[Message]] = {}
         self._wanted: set[int] = set()
         self._link_free = True
 
@@ -158,7 +166,7 @@ class Inbox:
     def _await(self, tag: int) -> Message | None:
         while True:
             with self._changed:
-                while tag not in self._held:
+                while (self._peer, tag) not in self._held:
                     if self._communicator.ended:
                         return None
                     self._wanted.add(tag)
@@ -166,22 +174,22 @@ class Inbox:
                         break
                     self._changed.wait()  # whoever has the link has a deadline
                 else:
-                    return self._held[tag][0]
+                    return self._held[self._peer, tag][0]
                 self._link_free = False
             message = self._read()
             if message.tag not in self._wanted:
                 self._set_aside(message)
             with self._changed:
                 self._wanted.discard(message.tag)
-                self._held.setdefault(message.tag, deque()).append(message)
+                self._held.setdefault((self._peer, message.tag), deque()).append(message)
                 self._link_free = not message.pending
                 self._changed.notify_all()
 
     def _remove(self, message: Message) -> None:
         with self._changed:
-            self._held[message.tag].popleft()
-            if not self._held[message.tag]:
-                del self._held[message.tag]
+            self._held[self._peer, message.tag].popleft()
+            if not self._held[self._peer, message.tag]:
+                del self._held[self._peer, message.tag]
 
     def _free_link(self) -> None:
         with self._changed:
@@ -197,17 +205,17 @@ class Inbox:
         self._communicator.link.exchange((), [(self._peer, array)], self._communicator.timeout, 1)
 
     def _read(self) -> Message:
-        body, peer = np.empty(_FIRST_BYTES, BYTE), self._peer
+        body, peer = np.empty(FIRST_BYTES, BYTE), self._peer
         self._fill(body)
         magic, tag, header_bytes, scalar_bytes, nbytes = _PREFIX.unpack_from(body.data)
         if magic != MAGIC or header_bytes + scalar_bytes > MOST_TEXT or nbytes > _MOST_PACKED:
             raise PeerError(f"rank {peer} sent a message of another format or version.", [peer])
         scalars_at = _PREFIX.size + header_bytes
         start = scalars_at + scalar_bytes
-        if start + nbytes > _FIRST_BYTES:
+        if start + nbytes > FIRST_BYTES:
             first, body = body, np.empty(start + nbytes, BYTE)
-            body[:_FIRST_BYTES] = first
-            self._fill(body[_FIRST_BYTES:])
+            body[:FIRST_BYTES] = first
+            self._fill(body[FIRST_BYTES:])
         text = body[_PREFIX.size : scalars_at].tobytes()
         with reading(peer):
             header, packing = self._contents.get(text) or self._parse(text)

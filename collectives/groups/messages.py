@@ -3,26 +3,34 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import Any, NamedTuple
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, GradientError
+from collectives.core.numbers import PYTHON
 from collectives.core.request import Request
 from collectives.core.specs import Device, Specs, Tensor, Tree
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Reader
+from collectives.groups import inbox
 from collectives.groups.communicator import Communicator
 from collectives.groups.handshake.descriptions import Description, Descriptions
 from collectives.groups.handshake.frames import check_length
 from collectives.groups.handshake.headers import Header, write_refusal
-from collectives.groups.inbox import Inbox, Message, Packing, post
+from collectives.groups.inbox import Held, Inbox, Message, Packing, post
 from collectives.groups.results import Results
 from collectives.plugins.registry import registry
+from collectives.runtime import replay
+from collectives.runtime.buckets import SMALL_ARRAY
 from collectives.runtime.cache import BoundedCache
 from collectives.runtime.invocation import CallOptions, Invocation
 from collectives.runtime.outputs import OutputBuffers, result_checks
 from collectives.runtime.plan import Explanation, Step
+from collectives.runtime.replay import Miss, Pattern, key_of, pattern_of, require, result_guards
 from collectives.runtime.tracing import active_traces, record
+from collectives.transports.wire import HasMailboxes
 
+_Replay = Callable[[Tree, object, object], Tree]  # gives the result, or a `Miss`
 _SEND, _RECV = CallOptions(Request("send")), CallOptions(Request("recv"))
 
 
@@ -44,8 +52,10 @@ class _RecvPlan:
     """Where the messages of one header go, for the receives of one signature."""
 
     def __init__(
-        self, invocation: Invocation, description: Description, header: Header, packing: Packing
+        self, invocation: Invocation, description: Description, header: Header, message: Message
     ) -> None:
+        packing, self.text = message.packing, message.text
+        self.plain = not (header.treespec or header.weak or packing.numbers)
         positions = header.treespec.positions if header.treespec else [0]
         arriving = [header.specs[leaf] for leaf in positions]
         weak = [k for k, leaf in enumerate(positions) if leaf in header.weak]
@@ -86,6 +96,36 @@ class _RecvPlan:
         return [array for array, _ in slots], finish
 
 
+class MessageKind(NamedTuple):
+    """What native/messages.cpp needs. `value` is the pattern of `x`, or of `out`."""
+
+    value: Pattern
+    result: Pattern
+    opening: bytes
+    checks: tuple[Callable[[], bool], ...]
+    tag_at: int = inbox.TAG_AT
+    packed_at: int = inbox.PACKED_AT
+    first_bytes: int = inbox.FIRST_BYTES
+    alone_from: int = SMALL_ARRAY
+
+
+def _offer(
+    replays: Any,
+    header: bytes,
+    value: Tree,
+    specs: Specs,
+    targets: Specs,
+    checks: tuple[Callable[[], bool], ...],
+) -> None:
+    """Record a message of one tensor, if the replay can take such."""
+    with contextlib.suppress(replay.Unreplayable):
+        require(specs[0].device is not PYTHON and len(header) < inbox.FIRST_BYTES // 2)
+        pattern, opening = pattern_of(value, None, specs), inbox.opening(header)
+        result = pattern_of(targets or None, None, targets, result=True)
+        key = opening, key_of(pattern), specs[0].device
+        replays.add(key, MessageKind(pattern, result, opening, checks))
+
+
 class Messages:
     """One rank's messages in one group. Call its methods in their turn on the fitting queue."""
 
@@ -95,9 +135,29 @@ class Messages:
         self._send_plans: BoundedCache[_SendPlan] = BoundedCache()
         self._recv_plans: BoundedCache[_RecvPlan] = BoundedCache()
         self._inboxes: dict[int, Inbox] = {}
+        self._held: Held = {}
+        self._sends = self._recvs = None
+        self._ring_bytes = 0
+        self.replay_send: _Replay = lambda x, peer, tag: Miss.DECLINED
+        self.replay_recv: _Replay = lambda out, peer, tag: Miss.DECLINED
+        if replay.native and isinstance(link := communicator.link, HasMailboxes):
+            queues, make = communicator.queues, replay.native.MessageReplays
+            busy = queues.inside, queues.unheard, queues.unawaited
+            self._ring_bytes = link.box_bytes * link.box_count
+            sent, come = link.outboxes, link.inboxes
+            self._sends = make(sent.next_box, sent.advance, link.box_bytes, link.box_count, busy)
+            self._recvs = make(
+                come.next_box, come.advance, link.box_bytes, link.box_count, (*busy, self._held)
+            )
+            self.replay_send, self.replay_recv = self._sends.send, self._recvs.recv
 
-    def send(self, x: Tree, peer: int, tag: int, check: Callable[[], None] | None = None) -> None:
-        """An error before the message leaves, from `check` too, is sent in its place."""
+    def send(
+        self, x: Tree, peer: int, tag: int, check: Callable[[], None] | None, new: bool = False
+    ) -> None:
+        """An error before the message leaves, from `check` too, is sent in its place.
+
+        A message of a kind that is `new` to the replay is recorded for it.
+        """
         communicator = self._communicator
         try:
             if check:
@@ -118,6 +178,12 @@ class Messages:
         post(communicator, peer, tag, description.header, scalars, plan.packing, arrays)
         if active_traces.get():
             self._record(invocation, invocation.specs)
+        if (
+            new
+            and not (invocation.forest or invocation.weak)
+            and invocation.specs[0].nbytes < self._ring_bytes
+        ):
+            _offer(self._sends, description.header, x, invocation.specs, (), ())
 
     def _refusal(self, peer: int, tag: int, text: bytes) -> Callable[[], None]:
         def tell() -> None:
@@ -126,7 +192,9 @@ class Messages:
 
         return tell
 
-    def recv(self, peer: int, tag: int, device: Device | None, out: Tree) -> Tree:
+    def recv(
+        self, peer: int, tag: int, device: Device | None, out: Tree, new: bool = False
+    ) -> Tree:
         options = _RECV._replace(device=device) if device else _RECV
         invocation, description = self._describe(
             options, None, out, self._communicator.world.device
@@ -136,15 +204,22 @@ class Messages:
         def bind(message: Message, header: Header) -> tuple[Sequence[Array], Callable[[], Tree]]:
             nonlocal plan
             if (plan := self._recv_plans.get(key := (description, message.text))) is None:
-                plan = _RecvPlan(invocation, description, header, message.packing)
+                plan = _RecvPlan(invocation, description, header, message)
                 self._recv_plans.put(key, plan, weight=1 + len(header.specs))
             return plan.bind(invocation, message)
 
-        inbox = self._inboxes.get(peer)
-        inbox = inbox or self._inboxes.setdefault(peer, Inbox(self._communicator, peer))
-        result = inbox.receive(tag, bind)
+        source = self._inboxes.get(peer)
+        source = source or self._inboxes.setdefault(
+            peer, Inbox(self._communicator, peer, self._held)
+        )
+        result = source.receive(tag, bind)
         if plan and active_traces.get():
             self._record(invocation, plan.layout.targets)
+        if new and plan and plan.plain and plan.layout.targets[0].nbytes < self._ring_bytes // 2:
+            world, default = self._communicator.world, description.device
+            checks = result_guards(plan.layout.targets, invocation.described_out[1])
+            checks += (lambda: world.device is default,) * (out is None)
+            _offer(self._recvs, plan.text, out, plan.layout.targets, plan.layout.targets, checks)
         return result
 
     def _record(self, invocation: Invocation, specs: Specs) -> None:

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
 from collectives.core.annotations import GatherOptions, Grad, Op, Options, Route, T
 from collectives.core.dtypes import Array
-from collectives.core.request import parse_size_row
 from collectives.core.specs import Tree
 from collectives.groups.communicator import Communicator
-from collectives.groups.snapshots import Snapshot
-from collectives.plugins.devices import parse_device
 from collectives.runtime.invocation import CallOptions, parse_options
 from collectives.runtime.runner import entry_point
 
@@ -54,16 +50,8 @@ class Operations:
     """
 
     _communicator: Communicator
-
-    def _call(
-        self, name: str, parse: Callable[[], CallOptions], x: Tree, out: Tree, async_op: bool
-    ) -> Tree:
-        queue, call = self._communicator.queues.collectives, self._communicator.call_in_turn
-        if not async_op:
-            return queue.run(call, parse, x, out, True)
-        held = Snapshot(x, out)
-        parse = held.parsed(parse)
-        return queue.submit(name, lambda: held.finish(call(parse, held.x, held.out, False)))
+    _call: Callable[..., Tree]
+    """`(operation, x, out, async_op, **arguments)`; see `Communicator.entry`."""
 
     @overload
     def all_reduce(
@@ -99,9 +87,18 @@ class Operations:
         >>> collectives.launch(lambda world: world.all_reduce(world.rank + 1), 3)
         [6, 6, 6]
         """
-
-        parse = partial(parse_options, "all_reduce", dtype, route, op, weight, deterministic, grad)
-        return self._call("all_reduce", parse, x, out, async_op)
+        return self._call(
+            "all_reduce",
+            x,
+            out,
+            async_op,
+            op=op,
+            weights=weight,
+            deterministic=deterministic,
+            grad=grad,
+            dtype=dtype,
+            route=route,
+        )
 
     @overload
     def reduce(
@@ -135,9 +132,18 @@ class Operations:
         >>> collectives.launch(lambda world: world.reduce(world.rank, "max", root=1), 3)
         [None, 2, None]
         """
-
-        parse = partial(parse_options, "reduce", dtype, route, op, weight, deterministic, root=root)
-        return self._call("reduce", parse, x, out, async_op)
+        return self._call(
+            "reduce",
+            x,
+            out,
+            async_op,
+            op=op,
+            weights=weight,
+            deterministic=deterministic,
+            root=root,
+            dtype=dtype,
+            route=route,
+        )
 
     @overload
     def reduce_scatter(
@@ -187,14 +193,19 @@ class Operations:
         >>> collectives.launch(lambda world: world.reduce_scatter(np.arange(4)), 2)
         [array([0, 2]), array([4, 6])]
         """
-
-        def parse() -> CallOptions:
-            row = parse_size_row(sizes)
-            return parse_options(
-                "reduce_scatter", dtype, route, op, weight, deterministic, split_dim=dim, sizes=row
-            )
-
-        return self._call("reduce_scatter", parse, x, out, async_op)
+        return self._call(
+            "reduce_scatter",
+            x,
+            out,
+            async_op,
+            op=op,
+            weights=weight,
+            deterministic=deterministic,
+            split_dim=dim,
+            sizes=sizes,
+            dtype=dtype,
+            route=route,
+        )
 
     @overload
     def all_gather(
@@ -273,14 +284,18 @@ class Operations:
         >>> collectives.launch(gather, 2)[0]
         (array([0, 0, 1]), [1, 2])
         """
-
-        def parse() -> CallOptions:
-            options = parse_options(
-                "all_gather", dtype, route, grad=grad, concat_dim=dim, stack=bool(stack)
-            )
-            return options._replace(return_sizes=True) if return_sizes else options
-
-        return self._call("all_gather", parse, x, out, async_op)
+        return self._call(
+            "all_gather",
+            x,
+            out,
+            async_op,
+            concat_dim=dim,
+            stack=stack,
+            return_sizes=return_sizes,
+            grad=grad,
+            dtype=dtype,
+            route=route,
+        )
 
     @overload
     def gather(
@@ -324,11 +339,17 @@ class Operations:
         >>> collectives.launch(lambda world: world.gather(world.rank, stack=True), 2)
         [array([0, 1]), None]
         """
-
-        parse = partial(
-            parse_options, "gather", dtype, route, concat_dim=dim, root=root, stack=bool(stack)
+        return self._call(
+            "gather",
+            x,
+            out,
+            async_op,
+            concat_dim=dim,
+            root=root,
+            stack=stack,
+            dtype=dtype,
+            route=route,
         )
-        return self._call("gather", parse, x, out, async_op)
 
     @overload
     def all_to_all(
@@ -409,15 +430,18 @@ class Operations:
         >>> collectives.launch(lambda world: world.all_to_all(np.arange(2) + 2 * world.rank), 2)
         [array([0, 2]), array([1, 3])]
         """
-
-        def parse() -> CallOptions:
-            row = parse_size_row(sizes)
-            options = parse_options(
-                "all_to_all", dtype, route, split_dim=split_dim, concat_dim=concat_dim, sizes=row
-            )
-            return options._replace(return_sizes=True) if return_sizes else options
-
-        return self._call("all_to_all", parse, x, out, async_op)
+        return self._call(
+            "all_to_all",
+            x,
+            out,
+            async_op,
+            split_dim=split_dim,
+            concat_dim=concat_dim,
+            sizes=sizes,
+            return_sizes=return_sizes,
+            dtype=dtype,
+            route=route,
+        )
 
     @overload
     def broadcast(
@@ -468,11 +492,9 @@ class Operations:
         >>> collectives.launch(lambda w: w.broadcast({"step": 7} if w.is_main else None), 2)
         [{'step': 7}, {'step': 7}]
         """
-
-        def parse() -> CallOptions:
-            return _onto(device, parse_options("broadcast", dtype, route, root=root))
-
-        return self._call("broadcast", parse, x, out, async_op)
+        return self._call(
+            "broadcast", x, out, async_op, root=root, device=device, dtype=dtype, route=route
+        )
 
     @overload
     def scatter(
@@ -526,14 +548,18 @@ class Operations:
         >>> collectives.launch(lambda w: w.scatter(np.arange(3) if w.is_main else None), 2)
         [array([0, 1]), array([2])]
         """
-
-        def parse() -> CallOptions:
-            row = parse_size_row(sizes)
-            return _onto(
-                device, parse_options("scatter", dtype, route, split_dim=dim, root=root, sizes=row)
-            )
-
-        return self._call("scatter", parse, x, out, async_op)
+        return self._call(
+            "scatter",
+            x,
+            out,
+            async_op,
+            split_dim=dim,
+            root=root,
+            sizes=sizes,
+            device=device,
+            dtype=dtype,
+            route=route,
+        )
 
     @overload
     def shift(
@@ -581,26 +607,22 @@ class Operations:
         >>> collectives.launch(lambda world: world.shift(world.rank, wrap=False), 3)
         [None, 0, 1]
         """
-
-        parse = partial(parse_options, "shift", dtype, route, offset=offset, wrap=bool(wrap))
-        return self._call("shift", parse, x, out, async_op)
-
-
-def _onto(device: object, options: CallOptions) -> CallOptions:
-    return options if device is None else options._replace(device=parse_device(device))
+        return self._call(
+            "shift", x, out, async_op, offset=offset, wrap=wrap, dtype=dtype, route=route
+        )
 
 
 class Explaining(Operations):
     """The same operations, which stop once their plan is bound, and return its explanation."""
 
     def __init__(self, communicator: Communicator) -> None:
-        self._communicator = communicator
+        self._communicator, self._call = communicator, self._explain
 
-    def _call(
-        self, name: str, parse: Callable[[], CallOptions], x: Tree, out: Tree, async_op: bool
+    def _explain(
+        self, operation: str, x: Tree, out: Tree, async_op: bool, **arguments: object
     ) -> Tree:
-        def explained() -> CallOptions:
-            return parse()._replace(explain=True)
+        def parse() -> CallOptions:
+            return parse_options(operation, arguments)._replace(explain=True)
 
         queue, call = self._communicator.queues.collectives, self._communicator.call_in_turn
-        return queue.run(call, explained, x, out, not async_op)
+        return queue.run(call, parse, x, out, not async_op)

@@ -34,8 +34,11 @@ class Snapshot:
                     "values cannot be trusted. Wait for the result before writing, or pass a clone."
                 )
 
-    def parsed(self, parse: Callable[[], CallOptions]) -> Callable[[], CallOptions]:
-        """Parse now. An error waits for the call's turn, so that all ranks hear of it."""
+    def parsed(self, parse: Callable[[], CallOptions], check: bool) -> Callable[[], CallOptions]:
+        """Parse now. An error waits for the call's turn, so that all ranks hear of it.
+
+        With `check`, so does a write to `x` before that turn.
+        """
         try:
             outcome: CallOptions | Exception = parse()
         except Exception as error:
@@ -45,7 +48,8 @@ class Snapshot:
         def later() -> CallOptions:
             if isinstance(outcome, Exception):
                 raise outcome
-            self.check()
+            if check:
+                self.check()
             return outcome
 
         return later

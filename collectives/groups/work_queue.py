@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from time import perf_counter
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,9 @@ T = TypeVar("T")
 # Before a queue's thread ends; the next call starts another. A tag may well be used only once.
 _IDLE_SECONDS, _TAG_IDLE_SECONDS = 1.0, 0.01
 _JOIN_SECONDS = 1.0
+# How long a small non-blocking call waits for its peers before it goes to the queue's thread, which
+# costs more than a short wait. The long one is for a caller that asks for each result at once.
+_SHORT_PATIENCE, _LONG_PATIENCE = 20e-6, 1e-3
 
 
 class WorkQueues:
@@ -31,6 +35,7 @@ class WorkQueues:
         self.inside: set[int] = set()  # the threads that are in a call
         self.heard_of_failure = False
         self.unheard: dict[Future[Tree], None] = {}  # running, or failed with nobody looking
+        self.unawaited: set[Future[Tree]] = set()  # of `run_after_current`
         self._of_messages: WeakValueDictionary[object, WorkQueue] = WeakValueDictionary()
         self._lock = threading.RLock()
 
@@ -69,10 +74,12 @@ class WorkQueues:
 class _Future(Future[Tree]):
     def __init__(self, queues: WorkQueues) -> None:
         super().__init__()
-        self._queues = queues
+        self._queues, self._made = queues, perf_counter()
         self.set_running_or_notify_cancel()  # the other ranks count on it, so it cannot be
 
     def result(self, timeout: float | None = None) -> Tree:
+        if perf_counter() < self._made + _LONG_PATIENCE / 4:
+            self._queues.collectives.patience = _LONG_PATIENCE
         self.exception(timeout)
         return super().result()
 
@@ -88,10 +95,11 @@ class WorkQueue:
 
     def __init__(self, queues: WorkQueues, idle_seconds: float) -> None:
         self._queues, self._idle_seconds = queues, idle_seconds
-        self._turn, self._lock = threading.Lock(), threading.RLock()
+        self.turn, self._lock = threading.Lock(), threading.RLock()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], _Future] | None]
         self._jobs = queue.SimpleQueue()
-        self._last: _Future | None = None  # the newest that was submitted, until it is done
+        self.last: _Future | None = None  # the newest that was submitted, until it is done
+        self.patience = _SHORT_PATIENCE
         self._thread: threading.Thread | None = None
 
     def run(self, work: Callable[..., T], *arguments: object) -> T:
@@ -102,11 +110,11 @@ class WorkQueue:
                 "this thread is inside another call on the group, as a signal handler may be. "
                 "Set a flag there, and make the call afterwards."
             )
-        if (last := self._last) and not self.catch_up():
+        if (last := self.last) and not self.catch_up():
             wait([last])
         try:
             inside.add(thread)
-            with self._turn:
+            with self.turn:
                 return work(*arguments)
         except PeerError:
             self._queues.heard_of_failure = True
@@ -116,7 +124,8 @@ class WorkQueue:
 
     def submit(self, name: str, work: Callable[[], object]) -> "Future[Tree]":
         """Have the work done in the background. `name` is for its errors."""
-        future, as_caller = _Future(self._queues), _as_caller()
+        as_caller, self.patience = _as_caller(), _SHORT_PATIENCE
+        future = _Future(self._queues)
 
         def job() -> object:
             try:
@@ -133,12 +142,21 @@ class WorkQueue:
             raise
         return future
 
+    def finished(self, result: Tree) -> "Future[Tree]":
+        """The future of a call that is done already."""
+        future: Future[Tree] = Future()
+        future.set_result(result)
+        return future
+
     def run_after_current(self, work: Callable[[], None]) -> None:
         """From inside a call: run `work` right after it, and do not wait for that."""
         if threading.current_thread() is self._thread:
             work()  # or it would fall behind the calls that were submitted since
         else:
-            self._enqueue(work, _Future(self._queues))
+            future, unawaited = _Future(self._queues), self._queues.unawaited
+            unawaited.add(future)
+            future.add_done_callback(unawaited.discard)
+            self._enqueue(work, future)
 
     def catch_up(self) -> bool:
         """In a future's callback, which is on the queue's thread, run what has been submitted."""
@@ -161,7 +179,7 @@ class WorkQueue:
                 thread = threading.Thread(target=self._serve, name="collectives", daemon=True)
                 thread.start()
                 self._thread = thread
-            self._last = future
+            self.last = future
             self._jobs.put((job, future))
 
     def _serve(self) -> None:
@@ -183,7 +201,7 @@ class WorkQueue:
             return
         job, future = entry
         try:
-            with self._turn:
+            with self.turn:
                 result = job()
         except BaseException as error:
             future.set_exception(error)
@@ -191,8 +209,8 @@ class WorkQueue:
             future.set_result(result)
             self._queues.unheard.pop(future, None)
         with self._lock:
-            if self._last is future:
-                self._last = None
+            if self.last is future:
+                self.last = None
 
 
 def _as_caller() -> Callable[[Callable[[], object]], object]:

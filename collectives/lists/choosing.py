@@ -35,6 +35,8 @@ class Chooser:
         self.backends, self.host = catalog.backends, cast(HostEngine, engines["host"])
         self._engines = [engines[name] for name in engines if allowed is None or name in allowed]
         self._missing = [name for name in allowed or () if name not in engines]
+        self.asked = False
+        """Whether an engine that may take tensors in host memory has been offered a leaf."""
 
     def choose(self, call: Call, leaf: Leaf, route: str) -> Choice:
         backends = backends_of(leaf)
@@ -88,6 +90,7 @@ class Chooser:
         return Declined("; ".join(declines) or f"no native engine takes {backend} tensors here")
 
     def offer(self, engine: Engine, call: Call, leaf: Leaf) -> Runner | Declined:
+        self.asked |= engine.takes_host_memory
         if call.operation not in engine.operations:
             return Declined(f"it has no {call.operation}")
         if leaf.op is not None and leaf.op not in engine.reductions:

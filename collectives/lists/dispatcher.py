@@ -1,7 +1,7 @@
 """`Dispatcher`: checks the arguments of each operation, and hands it to the planner."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Literal, Unpack, overload
 
 from collectives.core.annotations import GatherOptions, Op, Options, Route, T
@@ -10,16 +10,13 @@ from collectives.core.errors import ArgumentError
 from collectives.core.operations import OPERATIONS
 from collectives.core.request import (
     parse_list,
-    parse_size_row,
-    parse_size_table,
 )
 from collectives.core.specs import Tree
 from collectives.lists.protocol import CollectiveOps
-from collectives.plugins.devices import parse_devices
-from collectives.runtime.invocation import CallOptions, parse_options
 from collectives.runtime.runner import entry_point
 
 if TYPE_CHECKING:
+    from collectives.lists.planner import ListPlanner
     from collectives.runtime.plan import Explanation
 
 
@@ -35,11 +32,15 @@ class Dispatcher(CollectiveOps):
             raise ArgumentError(f"engines must name at least one engine, but is {engines!r}.")
 
     @cached_property
-    def _call(self) -> Callable[[CallOptions, Iterable[Tree], Tree], list[Tree]]:
+    def _planner(self) -> "ListPlanner":
         # Imported by the first call, which keeps importing the library quick.
         from collectives.lists.planner import ListPlanner
 
-        return ListPlanner(self._engines).call
+        return ListPlanner(self._engines)
+
+    @cached_property
+    def _call(self) -> Callable[..., list[Tree]]:
+        return self._planner.entry
 
     def __repr__(self) -> str:
         return f"Dispatcher(engines={self._engines and list(self._engines)})"
@@ -57,7 +58,7 @@ class Dispatcher(CollectiveOps):
         if not isinstance(operation, str) or operation not in OPERATIONS:
             raise ArgumentError(f"explain: {operation!r} is none of {', '.join(OPERATIONS)}.")
         dry = Dispatcher.__new__(Dispatcher)
-        dry._call = lambda options, *rest: self._call(options._replace(explain=True), *rest)
+        dry._call = partial(self._planner.call, None, explain=True)
         explanation: Explanation = getattr(dry, operation)(*args, **kwargs)
         return explanation
 
@@ -73,8 +74,16 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[T]:
-        options = parse_options("all_reduce", dtype, route, op, weights, deterministic)
-        return self._call(options, tensors, out)
+        return self._call(
+            "all_reduce",
+            tensors,
+            out,
+            op=op,
+            weights=weights,
+            deterministic=deterministic,
+            dtype=dtype,
+            route=route,
+        )
 
     @entry_point
     def reduce(
@@ -89,8 +98,17 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> T:
-        options = parse_options("reduce", dtype, route, op, weights, deterministic, root=root)
-        return self._call(options, tensors, out)  # type: ignore[return-value]  # root's, in no list
+        return self._call(  # type: ignore[return-value]  # the root's, in no list
+            "reduce",
+            tensors,
+            out,
+            op=op,
+            weights=weights,
+            deterministic=deterministic,
+            root=root,
+            dtype=dtype,
+            route=route,
+        )
 
     @entry_point
     def reduce_scatter(
@@ -106,17 +124,18 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[T]:
-        options = parse_options(
+        return self._call(
             "reduce_scatter",
-            dtype,
-            route,
-            op,
-            weights,
-            deterministic,
+            tensors,
+            out,
+            op=op,
+            weights=weights,
+            deterministic=deterministic,
             split_dim=dim,
-            sizes=parse_size_row(sizes),
+            sizes=sizes,
+            dtype=dtype,
+            route=route,
         )
-        return self._call(options, tensors, out)
 
     @overload
     def all_gather(
@@ -142,8 +161,9 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[Tree]:
-        options = parse_options("all_gather", dtype, route, concat_dim=dim, stack=bool(stack))
-        return self._call(options, tensors, out)
+        return self._call(
+            "all_gather", tensors, out, concat_dim=dim, stack=stack, dtype=dtype, route=route
+        )
 
     @overload
     def gather(
@@ -163,10 +183,9 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> Tree:
-        options = parse_options(
-            "gather", dtype, route, concat_dim=dim, root=root, stack=bool(stack)
+        return self._call(
+            "gather", tensors, out, concat_dim=dim, root=root, stack=stack, dtype=dtype, route=route
         )
-        return self._call(options, tensors, out)
 
     @entry_point
     def all_to_all(
@@ -180,11 +199,16 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[T]:
-        table = None if sizes is None else parse_size_table(sizes)
-        options = parse_options(
-            "all_to_all", dtype, route, split_dim=split_dim, concat_dim=concat_dim, sizes=table
+        return self._call(
+            "all_to_all",
+            tensors,
+            out,
+            split_dim=split_dim,
+            concat_dim=concat_dim,
+            size_table=sizes,
+            dtype=dtype,
+            route=route,
         )
-        return self._call(options, tensors, out)
 
     @entry_point
     def broadcast(
@@ -196,8 +220,7 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[Tree]:
-        options = parse_options("broadcast", dtype, route, devices=parse_devices(devices))
-        return self._call(options, [tensor], out)
+        return self._call("broadcast", [tensor], out, devices=devices, dtype=dtype, route=route)
 
     @entry_point
     def scatter(
@@ -211,9 +234,16 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[Tree]:
-        devices, row = parse_devices(devices), parse_size_row(sizes)
-        options = parse_options("scatter", dtype, route, devices=devices, split_dim=dim, sizes=row)
-        return self._call(options, [tensor], out)
+        return self._call(
+            "scatter",
+            [tensor],
+            out,
+            devices=devices,
+            split_dim=dim,
+            sizes=sizes,
+            dtype=dtype,
+            route=route,
+        )
 
     @overload
     def shift(
@@ -239,8 +269,7 @@ class Dispatcher(CollectiveOps):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[Tree]:
-        options = parse_options("shift", dtype, route, offset=offset, wrap=bool(wrap))
-        return self._call(options, tensors, out)
+        return self._call("shift", tensors, out, offset=offset, wrap=wrap, dtype=dtype, route=route)
 
 
 for _name in OPERATIONS:

@@ -1,6 +1,8 @@
 """The planner of calls on lists: it finds or makes the plan of a call, and runs it."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
@@ -15,12 +17,15 @@ from collectives.lists.choosing import Chooser, backends_of
 from collectives.lists.flags import agreed_flags
 from collectives.lists.gradients import ListGradients
 from collectives.lists.hierarchical import Hierarchical, Levels, find_levels
+from collectives.lists.replay import MOST_BYTES, list_kind
 from collectives.lists.steps import StepWriter, Wire, grouped
 from collectives.plugins.registry import registry
+from collectives.runtime import replay
 from collectives.runtime.cache import BoundedCache
-from collectives.runtime.invocation import CallOptions, Invocation, describe
+from collectives.runtime.invocation import CallOptions, Invocation, describe, parse_options
 from collectives.runtime.outputs import OutputLayout, inherited, result_checks
 from collectives.runtime.plan import Check, Explanation, Instructions, Plan
+from collectives.runtime.replay import Miss
 from collectives.runtime.runner import run
 
 _member = "member {}".format
@@ -36,26 +41,52 @@ class ListPlanner:
     def __init__(self, engines: Sequence[str] | None) -> None:
         self._engines = engines
         self._plans: BoundedCache[Plan] = BoundedCache()
+        self._replays = replay.native and replay.native.ListReplays()
+        self.entry: Callable[..., Tree] = partial(self.call, None)
+        """`call` without its `miss`, behind the replay if there is one."""
+        if self._replays:
+            self.entry = self._replays.in_front_of(self.call)
 
-    def call(self, options: CallOptions, members: Iterable[Tree], out: Tree) -> Tree:
-        """The call's results, or its explanation. Every check comes before the first write."""
-        if type(members) is not list or not members:
-            members = _listed(members)
-        invocation = Invocation(options, describe(members, _member), out)
+    def call(
+        self,
+        miss: Miss | None,
+        operation: str,
+        members: Iterable[Tree],
+        out: Tree,
+        **arguments: object,
+    ) -> Tree:
+        """The results of a call that was not replayed. Every check comes before the first write."""
+        options = parse_options(operation, arguments)
+        listed = members if type(members) is list and members else _listed(members)
+        invocation = Invocation(options, describe(listed, _member), out)
         plain = invocation.forest is None
-        key = options.request, len(members), plain, invocation.specs, invocation.weak
-        plan = self._plans.get((registry.catalog, key)) or self._add(key, invocation, len(members))
+        key = (
+            registry.catalog,
+            options.request,
+            len(listed),
+            plain,
+            invocation.specs,
+            invocation.weak,
+        )
+        plan = self._plans.get(key) or self._add(key[1:], invocation, len(listed))
         plan.bind(invocation)
-        return plan.explanation if options.explain else run(plan, invocation)
+        if options.explain:
+            return plan.explanation
+        returned = run(plan, invocation)
+        if plan.replayable and miss and miss is Miss.UNKNOWN and listed is members:
+            with contextlib.suppress(replay.Unreplayable):
+                call, layout = plan.replayable, plan.outputs
+                self._replays.add(*list_kind(call, layout, arguments, listed, invocation, returned))
+        return returned
 
-    def _add(self, key: Hashable, invocation: Invocation, senders: int) -> Plan:
+    def _add(self, key: tuple[Hashable, ...], invocation: Invocation, senders: int) -> Plan:
         request, specs, forest = invocation.options.request, invocation.specs, invocation.forest
         leaves = [specs[start : start + senders] for start in range(0, len(specs), senders)]
         members = len(request.devices) or senders
         call = build_call(request, members, leaves, forest.path_text if forest else None)
         catalog = registry.wake()
         plan = self._plan(call, invocation)
-        self._plans.put((catalog, key), plan, _weight(call))
+        self._plans.put((catalog, *key), plan, _weight(call))
         return plan
 
     def _run_adjoint(self, route: str, call: Call, tensors: list[Tensor]) -> list[Tensor]:
@@ -87,7 +118,8 @@ class ListPlanner:
         if request.weighted:
             checks.append(partial(_parse_weights, call.members))
         instructions = Instructions(backends, len(outputs.sources), outputs.targets)
-        explanation = _route(Chooser(catalog, self._engines), call, request.route, instructions)
+        chooser = Chooser(catalog, self._engines)
+        explanation = _route(chooser, call, request.route, instructions)
         backward = None
         if any(spec.needs_gradient for spec in outputs.sources):
             # The backward pass may need what the forward pass did not, so it may always fall back.
@@ -97,7 +129,11 @@ class ListPlanner:
         flags = [i for i, leaf in enumerate(call.leaves) if must_agree(request, leaf)]
         read = partial(agreed_flags, backends, call, flags) if flags else None
         nbytes = sum(spec.nbytes for spec in outputs.sources)
-        return Plan(instructions.joined(), outputs, explanation, backward, checks, read, nbytes)
+        plan = Plan(instructions.joined(), outputs, explanation, backward, checks, read, nbytes)
+        # An engine that was asked may want to be asked again at other shapes.
+        for_any_shape = explanation.engine == "host" and not (chooser.asked or request.weighted)
+        small = nbytes + sum(spec.nbytes for spec in outputs.targets) <= MOST_BYTES
+        return replace(plan, replayable=call) if for_any_shape and small and not backward else plan
 
 
 def _listed(members: object) -> list[Tree]:

@@ -3,13 +3,12 @@
 import numpy as np
 
 from collectives.core.dtypes import as_dtype
-from collectives.core.request import Request, parse_sizes
+from collectives.core.request import parse_sizes
 from collectives.core.specs import Tensor, TensorSpec, Tree
 from collectives.engines.host.staging import allocator
 from collectives.lists.dispatcher import dispatch
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
-from collectives.runtime.invocation import CallOptions
 from collectives.runtime.runner import entry_point
 
 
@@ -20,8 +19,7 @@ def to_device(tensor: Tree, device: object) -> Tree:
     >>> collectives.to_device(np.array([1, 2]), "torch:cpu")
     tensor([1, 2])
     """
-    options = CallOptions(Request("broadcast", devices=(parse_device(device),)))
-    return dispatch._call(options, [tensor], None)[0]
+    return dispatch._call("broadcast", [tensor], None, devices=[device])[0]
 
 
 @entry_point

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import UnsupportedError
-from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.core.specs import Device, Shape, Tensor, TensorSpec
 from collectives.plugins.local import Autograd, Local
 
 # Makes room for one result: an array to fill, and a function that then gives the tensor.
@@ -20,6 +20,21 @@ class Memory(NamedTuple):
 
     address: int
     strides: tuple[int, ...]
+
+
+class DirectAccess(NamedTuple):
+    """A quick way to dense host tensors of one dtype and device, for the replay of small calls.
+
+    `read` and `write` give a tensor's address and shape; `NotImplemented` if it is of another dtype
+    or device; or None wherever the backend's other methods might refuse or copy it.
+    `empty(shape, dtype)` gives the address of a new tensor, and that tensor. For NumPy arrays,
+    which need none of this, all three are None.
+    """
+
+    dtype: object
+    read: Callable[[Tensor], object] | None = None
+    write: Callable[[Tensor], object] | None = None
+    empty: Callable[[Shape, Any], object] | None = None
 
 
 class Backend(ABC):
@@ -128,6 +143,10 @@ class Backend(ABC):
 
     def writable_view(self, out: Tensor) -> Array | None:
         """A view through which `out` is about to be written, which saves a copy; or None."""
+        return None
+
+    def direct_access(self, kind: type | None, spec: TensorSpec) -> DirectAccess | None:
+        """For host tensors of this type, or new ones, that are like `spec` but for their shape."""
         return None
 
     def memory(self, tensor: Tensor) -> Memory | None:

@@ -47,6 +47,8 @@ class Engine(ABC):
     reductions: Collection[ReduceOp | str] = ()
     """The folds that it runs, as `Leaf.op` gives them."""
     options: Collection[str] = ()
+    takes_host_memory: bool = True
+    """If not, small calls in host memory are replayed at new shapes without being offered to it."""
 
     @abstractmethod
     def prepare(self, call: Call) -> Runner | Declined:

@@ -12,6 +12,7 @@ from collectives.core.call import Call
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError, UnsupportedError
 from collectives.core.specs import Tensor
+from collectives.plugins.bruck import share_in_log_rounds
 from collectives.plugins.engine import Declined
 
 # Each is a peer's rank and a dense 1-d uint8 array that is not empty. No peer appears twice.
@@ -20,6 +21,8 @@ Parcels: TypeAlias = Sequence[tuple[int, Array]]
 LinkRunner: TypeAlias = Callable[
     [Sequence[Tensor], Sequence[Tensor | None], float | None], Sequence[Tensor]
 ]
+
+_MOST_DIRECT = 8
 
 
 def named(ranks: Sequence[int]) -> str:
@@ -92,8 +95,14 @@ class Link(ABC):
         return self._frames[self.rank]
 
     def share(self, nbytes: int, timeout: float | None) -> Sequence[Array]:
-        """Every rank's frame, valid until channel 0 is next used. Ours has `nbytes` that matter."""
+        """Every rank's frame, valid until channel 0 is next used. Ours has `nbytes` that matter.
+
+        Among more than eight ranks, the frames are passed on in a logarithmic number of exchanges.
+        """
         frames = self._frames
+        if self.size > _MOST_DIRECT:
+            share_in_log_rounds(self.exchange, self.rank, frames, nbytes, self.round_bytes, timeout)
+            return frames
         receives = [(peer, frame) for peer, frame in enumerate(frames) if peer != self.rank]
         self.exchange([(peer, frames[self.rank]) for peer, _ in receives], receives, timeout)
         return frames

@@ -6,11 +6,16 @@ from typing import Generic, TypeVar
 from collectives.core.locks import fork_safe_lock
 
 T = TypeVar("T")
+_HEAVIEST_KEPT = 8
 _lock = fork_safe_lock()
 
 
 class BoundedCache(Generic[T]):
-    """Forgets the oldest entries first. The newest stays, whatever it weighs."""
+    """Forgets the oldest entries first.
+
+    No entry counts for more than an eighth of the limit, so that a very large plan is not pushed
+    out by whatever call comes next.
+    """
 
     def __init__(self, entries: int = 512, weight: int = 1 << 18) -> None:
         self._most_entries, self._most_weight = entries, weight
@@ -24,6 +29,7 @@ class BoundedCache(Generic[T]):
             if key in self._values:
                 return
             self._weights.pop(key, None)
+            weight = min(weight, self._most_weight // _HEAVIEST_KEPT) or weight
             total = sum(self._weights.values()) + weight
             for oldest in list(self._weights):
                 if len(self._weights) < self._most_entries and total <= self._most_weight:

@@ -1,19 +1,26 @@
 """The first phase of every call: parse its arguments, and describe its tensors."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from operator import call
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from collectives.core.dtypes import Array, as_dtype
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError, add_context
-from collectives.core.operations import OPERATIONS
-from collectives.core.reductions import parse_op
-from collectives.core.request import Request, parse_int, parse_route
+from collectives.core.reductions import ReduceOp, parse_op
+from collectives.core.request import (
+    Request,
+    parse_int,
+    parse_route,
+    parse_size_row,
+    parse_size_table,
+)
 from collectives.core.specs import Device, Specs, Tensor, Tree
 from collectives.core.weights import Weights
+from collectives.plugins.devices import parse_device, parse_devices
 from collectives.plugins.registry import registry
+from collectives.runtime.cache import BoundedCache
 
 if TYPE_CHECKING:
     from collectives.runtime.outputs import OutputBuffers
@@ -33,56 +40,55 @@ class CallOptions(NamedTuple):
     explain: bool = False
 
 
-def parse_options(
+def parse_options(operation: str, arguments: Mapping[str, Any]) -> CallOptions:
+    """Check the arguments of an operation, which go by the names of `Request` and `CallOptions`."""
+    values = arguments.values()
+    types = tuple(map(type, values))  # in the key, since True equals 1 but is no dim
+    if not _PLAIN.issuperset(types):
+        return _parse(operation, **arguments)
+    if (options := _parsed.get(key := (operation, types, *values))) is None:
+        options = _parse(operation, **arguments)
+        if options.device is None and options.request.dtype is None:  # these may change, or warn
+            _parsed.put(key, options)
+    return options
+
+
+def _parse(
     operation: str,
-    dtype: object,
-    route: object,
-    op: object = None,
+    dtype: object = None,
+    route: object = "auto",
     weights: object = None,
-    deterministic: object = False,
     grad: object = "sum",
-    **fields: Any,
-) -> CallOptions:
-    """Check the arguments of an operation. `fields` are the other fields of its `Request`."""
-    if (
-        dtype is weights is None
-        and not fields
-        and type(route) is type(grad) is str
-        and isinstance(op, str)
-    ):
-        return _usual_options(operation, None, route, op, None, bool(deterministic), grad)
-    return _parse_options(operation, dtype, route, op, weights, deterministic, grad, **fields)
-
-
-def _parse_options(
-    operation: str,
-    dtype: object,
-    route: object,
-    op: object,
-    weights: object,
-    deterministic: object,
-    grad: object,
+    device: object = None,
+    return_sizes: object = False,
+    size_table: object = None,
+    explain: bool = False,
     **fields: Any,
 ) -> CallOptions:
     for name, value in fields.items():
-        if type(value) is not int and name in ("root", "split_dim", "concat_dim", "offset"):
+        if name in _PARSERS:
+            fields[name] = _PARSERS[name](value)
+        elif type(value) is not int:
             one_dim = name.endswith("_dim") and operation != "all_to_all"
             fields[name] = parse_int(value, "dim" if one_dim else name)
-    request = Request(
-        operation,
-        None if dtype is None else as_dtype(dtype),
-        parse_route(route),
-        parse_op(op) if OPERATIONS[operation].combine == "fold" else None,
-        weights is not None,
-        bool(deterministic),
-        **fields,
-    )
+    if size_table is not None:
+        fields["sizes"] = parse_size_table(size_table)
+    cast = None if dtype is None else as_dtype(dtype)
+    request = Request(operation, cast, parse_route(route), weighted=weights is not None, **fields)
     if not (isinstance(grad, str) and grad in ("sum", "replicated")):
         raise ArgumentError(f"grad is {grad!r}, but must be 'sum' or 'replicated'.")
-    return CallOptions(request, weights, grad)
+    onto = None if device is None else parse_device(device)
+    return CallOptions(request, weights, grad, onto, bool(return_sizes), explain=explain)
 
 
-_usual_options = lru_cache(maxsize=256)(_parse_options)
+_PLAIN = {type(None), bool, int, str, ReduceOp}
+_PARSERS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(("deterministic", "stack", "wrap"), bool),
+    "op": parse_op,
+    "sizes": parse_size_row,
+    "devices": parse_devices,
+}
+_parsed: BoundedCache[CallOptions] = BoundedCache()
 
 # The tensors, leaf by leaf; their specs; their trees, if they came in any; and the positions of
 # those that are weakly typed.
@@ -98,12 +104,14 @@ def describe(
     `name_of(i)` names value `i` in errors. Without `trees`, each value must be one tensor.
     """
     catalog, tensors, forest = registry.catalog, values, None
-    describers = list(map(catalog.describers.get, map(type, values)))
-    if None in describers:
+    types = list(map(type, values))
+    describers = list(map(catalog.describers.get, types))
+    if not all(describers):
         if trees:
             tensors, forest = _flatten(values, name_of)
         catalog = registry.catalog
-        describers = [catalog.describers.get(type(x), registry.describe) for x in tensors]
+        types = list(map(type, tensors))
+        describers = list(map(catalog.describers.get, types, repeat(registry.describe)))
     specs: list[Any] = []
     try:
         specs += map(call, describers, tensors)  # type: ignore[arg-type]
@@ -112,7 +120,7 @@ def describe(
         add_context(error, name_of(value) + (f" at {forest.path_text(leaf)}" if forest else ""))
         raise
     is_weak = registry.catalog.is_weak
-    if not is_weak or is_weak.keys().isdisjoint(map(type, tensors)):
+    if not is_weak or is_weak.keys().isdisjoint(types):
         return tensors, tuple(specs), forest, ()
     weak = [i for i, x in enumerate(tensors) if type(x) in is_weak and is_weak[type(x)](x)]
     return tensors, tuple(specs), forest, tuple(weak)

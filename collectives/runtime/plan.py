@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from collectives.core.call import Call
 from collectives.core.specs import Specs, Tensor
 from collectives.engines.host.staging import Out
 from collectives.plugins.backend import Backend
@@ -86,6 +87,8 @@ class Plan:
     bytes: int = 0
     received: int = 0
     """This and `bytes` are as in `CallRecord`."""
+    replayable: Call | None = None
+    """On a list: the call, if the replay may take over others like it."""
 
     def bind(self, invocation: Invocation) -> None:
         """Make every check that is left, and get the sources ready. Nothing is written."""
@@ -146,21 +149,28 @@ class Instructions:
         values = [*tensors, *[None] * (self._slots - len(self.sources))]
         entries = dict(zip(self.results, out or ()))
         for instruction in self._instructions:
-            _, run, reads, writes = instruction
-            its_out = [*map(entries.get, writes)] if out else None
-            results = run([values[slot] for slot in reads], its_out, invocation)
-            for slot, result in zip(writes, results):
-                values[slot] = result
-            # So that a long plan holds one batch at a time, and not a second copy of the model.
-            for slot, entry in zip(writes, its_out or ()):
-                if entry is not None and entry is not values[slot]:
-                    backend = self._targets[slot - self.results.start].device.backend
-                    self._backends[backend].write(entry, values[slot])
-                    values[slot] = entry
-            for slot in reads:
-                if self._last_reader.get(slot) is instruction:
-                    values[slot] = None
+            self._step(instruction, values, entries, invocation)
         return values[self.results.start : self.results.stop]
+
+    def _step(
+        self,
+        instruction: Instruction,
+        values: list[Tensor],
+        entries: dict[int, Tensor],
+        invocation: Invocation,
+    ) -> None:
+        """Writes `out` and frees slots at once, so that a long plan holds one batch at a time."""
+        _, run, reads, writes = instruction
+        out = [*map(entries.get, writes)] if entries else None
+        for slot, result in zip(writes, run([values[slot] for slot in reads], out, invocation)):
+            values[slot] = result
+            if (entry := entries.get(slot)) is not None and entry is not result:
+                backend = self._targets[slot - self.results.start].device.backend
+                self._backends[backend].write(entry, result)
+                values[slot] = entry
+        for slot in reads:
+            if self._last_reader.get(slot) is instruction:
+                values[slot] = None
 
 
 def explain_nested(operation: str, calls: Sequence[CallRecord]) -> Explanation:

@@ -101,7 +101,7 @@ def _from_copies(
     planner: MeshPlanner | None = target.mesh._cache.get(key)
     if planner is None:
         planner = MeshPlanner(
-            [plan_move(ShardSpec(target.shape, target.dtype, origin, "R"), target)]
+            [plan_move(ShardSpec(target.shape, target.dtype, origin, "R"), target)], places=True
         )
         target.mesh._cache.put(key, planner, weight=target.mesh.size)
     return ShardedTensor._of(target, planner.call([tensor] * len(origin.positions), home=home))

@@ -34,11 +34,12 @@ _OPTIONS = CallOptions(Request("redistribute"))
 class MeshPlanner:
     """Runs some moves on this rank, and caches their plans by the specs of the shards.
 
-    Shards and results are listed move by move, with one for each position that is held here.
+    Shards and results are listed move by move, with one for each position that is held here. If
+    the call `places` a tensor on a mesh, its results do not take on the state of their sources.
     """
 
-    def __init__(self, moves: Sequence[Move]) -> None:
-        self.moves = moves
+    def __init__(self, moves: Sequence[Move], places: bool = False) -> None:
+        self.moves, self._places = moves, places
         self.ranks = participants_of(spec.mesh for move in moves for spec in move[:2])
         local = all(step.operation in LOCAL for move in moves for step in move.steps)
         self.peers = None if local else self.ranks
@@ -111,6 +112,7 @@ class MeshPlanner:
         def is_weak(leaf: int) -> bool:
             return bool(self.reads[leaf]) and weak.issuperset(self.reads[leaf])
 
+        like = [(range(0), its) for its in self.writes] if self._places else leaves
         outputs = OutputLayout(
             backends,
             sources,
@@ -119,9 +121,7 @@ class MeshPlanner:
             len(targets),
             range(len(targets)),
             name_of=lambda i: f"out{self._outs[i][0].path} of position {self._outs[i][1]}",
-            inherited=inherited(
-                backends, (), targets, [(range(0), w) for w in self.writes], is_weak
-            ),
+            inherited=inherited(backends, sources, targets, like, is_weak),
             batched=len(self.batches) > 1,
         )
         if recorded:

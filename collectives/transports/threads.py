@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Sequence
 
+import numpy as np
+
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError
 from collectives.plugins.transport import Link, Parcels
@@ -19,6 +21,11 @@ class Hub:
         self.posted: dict[_Route, tuple[Array, set[_Route]]] = {}  # by the end that came first
         self.closed: set[int] = set()
         self.failure: PeerError | None = None
+        self.frames: list[
+            list[Array]
+        ] = []  # two sets, so that one is filled while the other is read
+        self.rounds = [0] * size  # that each rank has come to
+        self.arrivals = 0
         self.offspring: dict[str, tuple[Hub, set[int]]] = {}
 
 
@@ -28,6 +35,37 @@ class ThreadLink(Link):
     def __init__(self, hub: Hub, rank: int) -> None:
         super().__init__(rank, hub.size)
         self._hub = hub
+
+    def frame(self) -> Array:
+        hub = self._hub
+        if not hub.frames:
+            with hub.changed:
+                shape = 2, self.size, self.frame_bytes
+                hub.frames = hub.frames or [list(half) for half in np.zeros(shape, np.uint8)]
+        return hub.frames[hub.rounds[self.rank] & 1][self.rank]
+
+    def share(self, nbytes: int, timeout: float | None) -> Sequence[Array]:
+        """All ranks read the same frames, so this is a barrier."""
+        hub, number = self._hub, self._hub.rounds[self.rank]
+        full = (number + 1) * self.size
+
+        def absent() -> list[int]:
+            return [rank for rank, rounds in enumerate(hub.rounds) if rounds <= number]
+
+        def all_here() -> bool:
+            if hub.arrivals < full and (hub.failure or hub.closed):
+                self._check(absent())
+            return hub.arrivals >= full
+
+        with hub.changed:
+            self._check(())
+            hub.rounds[self.rank] += 1
+            hub.arrivals += 1
+            if hub.arrivals == full:
+                hub.changed.notify_all()
+            elif not hub.changed.wait_for(all_here, timeout):
+                raise self.missing(absent(), timeout)
+        return hub.frames[number & 1]
 
     def exchange(
         self, sends: Parcels, receives: Parcels, timeout: float | None, channel: int = 0

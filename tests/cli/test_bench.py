@@ -122,10 +122,19 @@ def test_the_default_lists_prefer_accelerators_and_end_in_a_mixed_one():
     assert {"sim:chip:0", "numpy"} <= set(mixed.split(","))
 
 
+def test_a_native_row_has_its_speedup_over_the_emulated_one(cli, tmp_path):
+    document = json.loads(VERSION_1.read_text())
+    (native,) = document["rows"]
+    document["rows"] += [native | {"route": "emulated", "time": 0.0025}, native | {"size": 8}]
+    (path := tmp_path / "both.json").write_text(json.dumps(document))
+    rows = [line.split() for line in cli("bench --read", path)[1].splitlines() if "lax" in line]
+    assert [row[-3:-1] for row in rows] == [["2.50x", "native"], ["-", "emulated"], ["-", "native"]]
+
+
 def test_version_1_always_opens(cli):
     status, out, _ = cli("bench --read", VERSION_1)
     assert status == 0
-    row = "1000000 250000 float32 sum 1000.0 5% 1.000 1.000 0 50000 native lax"
+    row = "1000000 250000 float32 sum 1000.0 5% 1.000 1.000 0 50000 - native lax"
     assert row in " ".join(out.split())
 
 

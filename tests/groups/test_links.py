@@ -26,7 +26,8 @@ class Counting(ThreadLink):
     """With the defaults that a network transport has, but for rounds that are quicker to fill."""
 
     frame_bytes, round_bytes = Link.frame_bytes, 20_000
-    exchanges = sent = 0
+    frame, share = Link.frame, Link.share
+    exchanges = messages = sent = 0
 
     def exchange(self, sends, receives, timeout, channel=0):
         for parcels in (sends, receives):
@@ -34,6 +35,7 @@ class Counting(ThreadLink):
             assert all(a.size and a.dtype == "u1" and a.strides == (1,) for _, a in parcels)
         assert channel or sum({id(a): a.size for _, a in sends}.values()) <= self.round_bytes
         self.exchanges += 1
+        self.messages += len(sends)
         self.sent += sum(array.size for _, array in sends)
         super().exchange(sends, receives, timeout, channel)
 
@@ -145,11 +147,13 @@ def _header():
         (_frame(b"", lengths=(0, 100, 4090)), "out of range"),
         (_frame(b"\x80\x04N."), "malformed header"),
         (_frame(b"[" * 1000), "malformed header"),
-        (_frame(_header().replace(b"[2]", b"[-2]")), "malformed header"),
-        (_frame(_header().replace(b"[2]", b"[%d]" % 2**70)), "malformed header"),
+        (_frame(_header()[:-8] + struct.pack("<q", -2)), "malformed header"),
+        (_frame(_header()[:-8] + struct.pack("<q", 2**62)), "malformed header"),
+        (_frame(_header()[:-8]), "malformed header"),
+        (_frame(_header() + b"1"), "malformed header"),
         (_frame(_header().replace(b"float64", b"object")), "malformed header"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_malformed_frame_is_the_senders_fault(frame, words):
     def check(world):
@@ -173,7 +177,8 @@ JSON = st.recursive(
 
 @given(st.data(), JSON)
 def test_any_change_to_a_header_is_read_or_refused(data, value):
-    fields = node = json.loads(_header())
+    kind, _, lengths = _header().partition(b"\0")
+    fields = node = json.loads(kind)
     while True:
         index = data.draw(st.integers(0, len(node) - 1))
         if not (isinstance(node[index], list) and node[index] and data.draw(st.integers(0, 3))):
@@ -182,7 +187,7 @@ def test_any_change_to_a_header_is_read_or_refused(data, value):
     node[index] = value
     try:
         with wire.reading(4):
-            header = headers.read_header(json.dumps(fields).encode())
+            header = headers.read_header(json.dumps(fields).encode() + b"\0" + lengths)
     except PeerError as error:
         assert error.ranks == (4,)
     else:

@@ -82,18 +82,22 @@ def _compile(exchange: Exchange, weighted: bool) -> Any:
     """The kernel's form of an exchange, or None if it has no such fold."""
     if kernel is None:
         return None
-    dtype, op, fold = exchange.dtype, exchange.op, None
-    if op is not None:
-        kind, name = kind_of(dtype), dtype.name
-        if kind is Kind.COMPLEX and op is not ReduceOp.PROD:
-            name = f"float{dtype.itemsize * 4}"  # sums and means treat both parts alike
-        needs_big_integers = weighted and op is ReduceOp.MEAN and kind is Kind.INT
-        if needs_big_integers or name not in kernel.Element.__members__:
-            return None
-        fold = kernel.Element[name], kernel.Op[op.value]
-    return kernel.Exchange(
-        dtype.itemsize, fold, exchange.sources, exchange.targets, exchange.transfers
-    )
+    dtype, op, sources, targets, transfers, *_ = exchange
+    fold = op and kernel_fold(dtype, op, weighted)
+    if op and not fold:
+        return None
+    return kernel.Exchange(dtype.itemsize, fold, sources, targets, transfers)
+
+
+def kernel_fold(dtype: DType, op: ReduceOp, weighted: bool) -> Any:
+    """The kernel's element type and op for a reduction, or None if it has no such loop."""
+    kind, name = kind_of(dtype), dtype.name
+    if kind is Kind.COMPLEX and op is not ReduceOp.PROD:
+        name = f"float{dtype.itemsize * 4}"  # sums and means treat both parts alike
+    needs_big_integers = weighted and op is ReduceOp.MEAN and kind is Kind.INT
+    if kernel is None or needs_big_integers or name not in kernel.Element.__members__:
+        return None
+    return kernel.Element[name], kernel.Op[op.value]
 
 
 @functools.cache

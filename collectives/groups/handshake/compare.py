@@ -48,6 +48,20 @@ class Agreement(NamedTuple):
             found += [leaf] if weak and all(weak) else []
         return found
 
+    @property
+    def any_shape(self) -> bool:
+        """Whether the ranks could go on at other shapes too, from each other's lengths alone."""
+        first, request = self.headers[0], self.request
+        unusual = request.weighted or request.dtype is not None or first.backward or first.explain
+        return not unusual and all(header.any_shape for header in self.headers)
+
+    @property
+    def outs_fit(self) -> bool:
+        """Whether each `out` that is one tensor has the shape of its rank's result."""
+        targets = self.call.leaves[0].targets if self.call.leaves else ()
+        pairs = zip(self.call.receivers, targets)
+        return all(self.headers[rank].out_shape in (None, spec.shape) for rank, spec in pairs)
+
     def where(self, leaf: int) -> str:
         """Words that place a leaf within its tree, or nothing for a plain tensor."""
         return f" at {_path_of(self.treespec)(leaf)}" if self.treespec else ""

@@ -66,6 +66,16 @@ class Description:
                 device=out_specs[0].device if out_specs else self.device,
                 wants_gradient=any(spec.needs_gradient for spec in specs) if places else None,
             )
+        out, one_out = invocation.out, len(out_specs) == 1 and not invocation.described_out[2]
+        one_out = one_out and out_specs[0].device is not PYTHON
+        in_place = invocation.forest and invocation.forest.members[0] is out
+        devices = [self.device, *(spec.device for spec in specs + out_specs)]
+        header = header._replace(
+            out_shape=out_specs[0].shape if one_out else None,
+            any_shape=all(device.on_host for device in devices)
+            and not any(spec.needs_gradient for spec in specs)
+            and bool(out is None or one_out or (in_place and request.operation == "all_reduce")),
+        )
         self.header = write_header(header, _encoded(invocation.forest) if self.gives else None)
         self._numbers = numbers_among(header.specs)
         self._flags = flags_among(request, specs) if invocation.forest else []
@@ -107,7 +117,7 @@ class Descriptions:
         request = options.request
         trees: Hashable = None
         if forest or outs[2]:
-            trees = forest and forest.structure, outs[2] and outs[2].structure
+            trees = forest and forest.structure, outs[2] and outs[2].structure, out is x
             # Structures are equal whatever the order of their keys, which a receiver must be told.
             if request.operation in _ONE_SENDER:
                 trees = trees, repr(_encoded(forest))

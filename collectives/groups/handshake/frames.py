@@ -4,6 +4,9 @@
 
 The digest names the format and the plan that the rank is ready for. Equal digests say that all
 ranks agree, so a repeated call reads no header. Text that does not fit follows in more exchanges.
+
+A small call has the digest of its kind, whatever its shapes. The ranks then read each other's
+lengths, and all see whether these fit together, so a call with new shapes needs no second frame.
 """
 
 import hashlib
@@ -14,20 +17,34 @@ import numpy as np
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import ArgumentError, PeerError
+from collectives.groups.handshake.headers import kind_part
 from collectives.plugins.transport import Link
 from collectives.transports.wire import MAGIC, aligned
 
 DIGEST_BYTES = 24
 NO_PLAN = MAGIC.ljust(DIGEST_BYTES, b"\0")
+ON_LINK, ON_HOST, BY_KIND = b"n", b"h", b"k"
 MOST_TEXT = 64 << 20
 _LENGTHS = struct.Struct("<III")  # of the header and the scalars; where those are, or 0
 _SCALAR_ROOM = 64  # enough for a weight and the number of a call
 _PREFIX_BYTES = DIGEST_BYTES + _LENGTHS.size
 
 
-def digest_of(headers: Sequence[bytes], native: bool) -> bytes:
-    hashed = hashlib.blake2b(b"\n".join(headers), digest_size=16).digest()
-    return MAGIC + (b"n" if native else b"h") + hashed
+def digest_of(headers: Sequence[bytes], way: bytes) -> bytes:
+    """`way` is one of the three flags. `BY_KIND` leaves the lengths out."""
+    texts = map(kind_part, headers) if way == BY_KIND else headers
+    return MAGIC + way + hashlib.blake2b(b"\n".join(texts), digest_size=16).digest()
+
+
+def all_by_kind(frames: Sequence[Array]) -> bool:
+    """Whether all frames have one digest, and that of a kind."""
+    digest, *others = {frame[:DIGEST_BYTES].tobytes() for frame in frames}
+    return not others and digest.startswith(MAGIC + BY_KIND)
+
+
+def lengths_span(header: bytes) -> slice:
+    """Where the lengths of a short header lie in its frame."""
+    return slice(_PREFIX_BYTES + len(kind_part(header)), _PREFIX_BYTES + len(header))
 
 
 def check_length(header: bytes, scalars: bytes) -> None:
@@ -40,11 +57,11 @@ def check_length(header: bytes, scalars: bytes) -> None:
 
 def payload_span(link: Link, header: bytes) -> range:
     """The bytes of a frame with this header that a payload may take."""
-    start = aligned(_PREFIX_BYTES + len(header) * _is_short(link, len(header)))
+    start = aligned(_PREFIX_BYTES + len(header) * is_short(link, len(header)))
     return range(start, link.frame_bytes - _SCALAR_ROOM)
 
 
-def _is_short(link: Link, length: int) -> bool:
+def is_short(link: Link, length: int) -> bool:
     return length <= link.frame_bytes // 4
 
 
@@ -52,7 +69,7 @@ def opening(
     link: Link, digest: bytes, header: bytes, scalars: int = 0, scalars_at: int = 0
 ) -> bytes:
     lengths = _LENGTHS.pack(len(header), scalars, scalars_at)
-    return digest + lengths + header * _is_short(link, len(header))
+    return digest + lengths + header * is_short(link, len(header))
 
 
 def write(link: Link, digest: bytes, header: bytes, scalars: bytes, end: int) -> int:
@@ -91,7 +108,7 @@ def read_texts(
     texts, lengths, splits = [], [], []
     for rank, frame in enumerate(frames):
         header_bytes, scalar_bytes, at = _lengths(link, rank, frame)
-        whole = _is_short(link, header_bytes) and (at or not scalar_bytes)
+        whole = is_short(link, header_bytes) and (at or not scalar_bytes)
         parts = frame[_PREFIX_BYTES:][:header_bytes], frame[at : at + scalar_bytes]
         texts.append(b"".join(part.tobytes() for part in parts) if whole else b"")
         lengths.append(0 if whole else header_bytes + scalar_bytes)

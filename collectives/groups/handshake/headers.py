@@ -1,21 +1,25 @@
-"""What a rank tells the others about its call. It travels as JSON, and is checked when read.
+"""What a rank tells the others about its call. Everything is checked when it is read.
 
-A header holds what stays the same when a call is repeated, and inline scalars what may not.
+A header holds what stays the same when a call is repeated, and inline scalars what may not. The
+header has two parts, with a zero byte between them: the call's kind, in JSON; and its lengths, as
+int64s. Those are the shape of each tensor given, any `sizes`, and the shape of `out`.
 """
 
 import json
 import math
+import struct
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from collectives.core import errors
 from collectives.core.dtypes import as_dtype
-from collectives.core.errors import CollectiveError, MismatchError, PeerError
+from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, PeerError
 from collectives.core.numbers import Number
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request, parse_route
-from collectives.core.specs import Device, Specs, TensorSpec
+from collectives.core.specs import Device, Shape, Specs, TensorSpec
 
 if TYPE_CHECKING:
     from collectives.groups.handshake.treespec import WireTreeSpec
@@ -23,6 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MOST_DIMS, _MOST_BYTES, _LONGEST_MESSAGE = 64, 1 << 62, 4000
+_TAGS = {float: b"d", int: b"q", bool: b"?"}
+_TAGGED = {b"d": struct.Struct("<cd"), b"q": struct.Struct("<cq"), b"?": struct.Struct("<c?7x")}
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -36,9 +42,9 @@ class Header(NamedTuple):
     weak: tuple[int, ...] = ()  # which of those are weakly typed
     treespec: "WireTreeSpec | None" = None
     device: Device | None = None  # where it receives, if it gives nothing
-    wants_gradient: bool | None = (
-        None  # if it gives nothing: whether the x that it passed needs one
-    )
+    wants_gradient: bool | None = None  # if it gives nothing: whether its x needs a gradient
+    out_shape: Shape | None = None  # if `out` is one tensor
+    any_shape: bool = False  # whether all ranks can tell from the lengths that this rank can go on
 
 
 class Refusal(NamedTuple):
@@ -57,7 +63,7 @@ class Refusal(NamedTuple):
 
 
 class InlineScalars(NamedTuple):
-    """The values that travel in the frame as text, beside any payload."""
+    """The values that travel in the frame itself, beside any payload."""
 
     weight: int | float | None = None
     backward_of: int | None = None  # in a backward pass, the number of the forward call
@@ -71,22 +77,38 @@ _NO_SCALARS = InlineScalars()
 
 def write_header(header: Header, encoded: object) -> bytes:
     """`encoded` stands for the treespec, and comes from `encode_treespec`."""
-    request = header.request
-    distinct = {spec: index for index, spec in enumerate(dict.fromkeys(header.specs))}
+    request, out = header.request, header.out_shape
+    kinds = [(len(spec.shape), *spec[1:4]) for spec in header.specs]
+    distinct = {kind: index for index, kind in enumerate(dict.fromkeys(kinds))}
+    sizes = request.sizes[0] if request.sizes else None
     fields = [
-        request._replace(dtype=request.dtype and request.dtype.name),  # type: ignore[arg-type]
-        header.grad,
-        header.backward,
-        header.explain,
-        header.algorithm,
-        [[s.shape, _name_of(s.dtype), _device(s.device), s.needs_gradient] for s in distinct],
-        [distinct[spec] for spec in header.specs],
+        request._replace(dtype=request.dtype and request.dtype.name, sizes=None),  # type: ignore[arg-type]
+        *header[1:5],
+        [
+            [dims, _name_of(dtype), _device(device), needs]
+            for dims, dtype, device, needs in distinct
+        ],
+        [distinct[kind] for kind in kinds],
         header.weak,
         encoded,
         header.device and _device(header.device),
         header.wants_gradient,
+        [None if lengths is None else len(lengths) for lengths in (sizes, out)],
+        header.any_shape,
     ]
-    return _dumps(fields).encode()
+    lengths = [
+        *chain.from_iterable(spec.shape for spec in header.specs),
+        *(sizes or ()),
+        *(out or ()),
+    ]
+    if max(lengths, default=0) >= 1 << 63:
+        raise ArgumentError(f"sizes has {max(lengths)}, which is longer than any tensor.")
+    return _dumps(fields).encode() + b"\0" + struct.pack(f"<{len(lengths)}q", *lengths)
+
+
+def kind_part(header: bytes) -> bytes:
+    """The start of a header, which is the same whatever the call's shapes and sizes."""
+    return header[: header.index(0) + 1]
 
 
 def write_refusal(error: Exception) -> bytes:
@@ -96,7 +118,13 @@ def write_refusal(error: Exception) -> bytes:
 
 
 def write_scalars(scalars: InlineScalars) -> bytes:
-    return _dumps(scalars._replace(numbers=tuple(map(_write_number, scalars.numbers)))).encode()
+    """Numbers alone are a tag and eight bytes each, as the replay writes them. Else it is JSON."""
+    weight, backward_of, numbers, flags, integers = scalars
+    if weight is backward_of is None and not (flags or integers):
+        tags = [_TAGS.get(type(number)) for number in numbers]
+        if None not in tags and all(abs(n) < 1 << 63 for n in numbers if type(n) is int):
+            return b"".join([_TAGGED[tag].pack(tag, n) for tag, n in zip(tags, numbers)])  # type: ignore[index]
+    return _dumps(scalars._replace(numbers=tuple(map(_write_number, numbers)))).encode()
 
 
 def read_header(text: bytes) -> Header | Refusal:
@@ -104,12 +132,38 @@ def read_header(text: bytes) -> Header | Refusal:
 
 
 def _read_header(text: bytes) -> Header | Refusal:
+    kind, _, packed = text.partition(b"\0")
+    header, sizes, out = _read_short_kind(kind) if len(kind) < 1024 else _read_kind(kind)
+    if isinstance(header, Refusal):
+        return header
+    expected = sum(len(spec.shape) for spec in header.specs) + (sizes or 0) + (out or 0)
+    values = memoryview(packed).cast("q").tolist()
+    if len(values) != expected or min(values, default=0) < 0:
+        raise ValueError("its lengths do not fit its tensors")
+    lengths = iter(values)
+    specs = tuple([_fitted(spec, tuple(islice(lengths, len(spec.shape)))) for spec in header.specs])
+    request = header.request
+    if sizes is not None:
+        request = request._replace(sizes=(tuple(islice(lengths, sizes)),))
+    return header._replace(
+        request=request, specs=specs, out_shape=None if out is None else tuple(lengths)
+    )
+
+
+@lru_cache(maxsize=4096)  # so that the many like leaves of a model share one spec
+def _fitted(spec: TensorSpec, shape: Shape) -> TensorSpec:
+    if math.prod(filter(None, shape)) * 16 > _MOST_BYTES:
+        raise ValueError(f"no tensor has the shape {shape}")
+    return TensorSpec(shape, *spec[1:])
+
+
+def _read_kind(text: bytes) -> tuple[Header | Refusal, int | None, int | None]:
+    """The header with every length at zero; the number of sizes; and the dims of `out`."""
     fields = json.loads(text)
     if isinstance(fields, dict):
-        return Refusal(_of(str, fields["kind"]), _of(str, fields["message"]))
-    request, grad, backward, explain, algorithm, distinct, indices, weak, encoded, device, wants = (
-        fields
-    )
+        return Refusal(_of(str, fields["kind"]), _of(str, fields["message"])), None, None
+    request, grad, backward, explain, algorithm, distinct, indices, weak, *rest = fields
+    encoded, device, wants, counts, any_shape = rest
     table = [_read_spec(*spec) for spec in distinct]
     specs = tuple(table[_count(index)] for index in indices)
     treespec = None
@@ -119,7 +173,7 @@ def _read_header(text: bytes) -> Header | Refusal:
         treespec = WireTreeSpec(encoded)
     if len(specs) not in ((len(treespec.positions),) if treespec else (0, 1)):
         raise ValueError("its tree does not match its tensors")
-    return Header(
+    header = Header(
         _read_request(Request(*request)),
         _of(str, grad),
         _of(bool, backward),
@@ -130,15 +184,25 @@ def _read_header(text: bytes) -> Header | Refusal:
         treespec,
         None if device is None else _read_device(*device),
         None if wants is None else _of(bool, wants),
+        None,
+        _of(bool, any_shape),
     )
+    sizes, out = (None if count is None else _count(count) for count in counts)
+    return header, sizes, out
 
 
 _read_short_header = lru_cache(maxsize=256)(_read_header)
+_read_short_kind = lru_cache(maxsize=256)(_read_kind)
 
 
 def read_scalars(text: bytes) -> InlineScalars:
     if not text:
         return _NO_SCALARS
+    if text[:1] in _TAGGED:
+        starts = range(0, len(text), 9)
+        return InlineScalars(
+            None, None, tuple([_TAGGED[text[i : i + 1]].unpack_from(text, i)[1] for i in starts])
+        )
     weight, backward_of, numbers, flags, integers = json.loads(text)
     return InlineScalars(
         weight if weight is None or isinstance(weight, int) else _of(float, weight),
@@ -161,22 +225,18 @@ def _read_request(raw: Request) -> Request:
         _of(int, raw.split_dim),
         _of(int, raw.concat_dim),
         _of(bool, raw.stack),
-        None if raw.sizes is None else (tuple(map(_count, raw.sizes[0])),),
+        None,
         (),
         _of(int, raw.offset),
         _of(bool, raw.wrap),
     )
 
 
-def _read_spec(
-    lengths: Iterable[object], dtype: object, device: Iterable[object], needs_gradient: object
-) -> TensorSpec:
-    shape = tuple(map(_count, lengths))
-    if len(shape) > _MOST_DIMS or math.prod(filter(None, shape)) * 16 > _MOST_BYTES:
-        raise ValueError(f"no tensor has the shape {shape}")
-    return TensorSpec(
-        shape, _dtype_named(_of(str, dtype)), _read_device(*device), _of(bool, needs_gradient)
-    )
+def _read_spec(dims: object, dtype: object, device: Iterable[object], needs: object) -> TensorSpec:
+    if _count(dims) > _MOST_DIMS:
+        raise ValueError(f"no tensor has {dims} dims")
+    shape = (0,) * _count(dims)
+    return TensorSpec(shape, _dtype_named(_of(str, dtype)), _read_device(*device), _of(bool, needs))
 
 
 _dtype_named = lru_cache(maxsize=64)(as_dtype)

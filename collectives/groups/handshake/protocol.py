@@ -2,7 +2,8 @@
 
 A rank guesses that a call goes as the last one of its signature did, and says so in its frame. If
 all ranks guess alike, that frame was the whole handshake. If not, they read each other's headers,
-make or look up the plan, and send another frame: with the plan's digest, or with a refusal.
+and make or look up the plan. If only the shapes of a small call are new, they go on with it.
+Otherwise they send another frame: with the plan's digest, or with a refusal.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from collectives.groups.handshake.frames import DIGEST_BYTES, NO_PLAN
 from collectives.groups.handshake.headers import (
     Header,
     Refusal,
+    kind_part,
     read_header,
     read_scalars,
     write_refusal,
@@ -46,11 +48,17 @@ class RankPlan(NamedTuple):
 Planner: TypeAlias = Callable[[Invocation, Description, Agreement, Sequence[range], bool], RankPlan]
 
 
-class _Proposal(NamedTuple):
+class Proposal(NamedTuple):
+    """A plan that this rank is ready for, and how it says so."""
+
     planned: RankPlan
+    agreement: Agreement
+    texts: Sequence[bytes]  # the ranks' headers
     digest: bytes
     opening: bytes  # how the frame starts, if there are no inline scalars
     reducer: ScalarReducer | None
+    # If the digest is that of a kind: where each rank's lengths are, and what they must be.
+    lengths: Sequence[tuple[int, slice, bytes]] | None
 
 
 class Refused(Exception):
@@ -68,55 +76,92 @@ class Handshake:
 
     def __init__(self, link: Link, planner: Planner) -> None:
         self._link, self._planner = link, planner
-        self._proposals: BoundedCache[_Proposal] = BoundedCache()
+        self._proposals: BoundedCache[Proposal] = BoundedCache()
 
-    def open(self, invocation: Invocation, description: Description, scalars: bytes) -> RankPlan:
-        """Agree on the call with all ranks, and return its plan, bound to the invocation."""
+    def open(self, invocation: Invocation, description: Description, scalars: bytes) -> Proposal:
+        """Agree on the call with all ranks, and bind its plan to the invocation.
+
+        If the invocation has `frames`, the replay has shared this call's first frame already.
+        """
         link, header, timeout, texts = self._link, description.header, invocation.timeout, None
-        guess: _Proposal | None = description.last_agreed
-        if guess and (not scalars or guess.planned.end + len(scalars) <= link.frame_bytes):
+        guess: Proposal | None = None if invocation.frames else description.last_agreed
+        if guess and scalars and guess.planned.end + len(scalars) > link.frame_bytes:
+            guess = None
+        if guess and guess.planned.plan:
             try:
-                if guess.planned.plan:
-                    guess.planned.plan.bind(invocation)
+                guess.planned.plan.bind(invocation)
             except CollectiveError as error:  # it may be the guess that is wrong, and not the call
                 raise_if_interrupt(error)
                 guess = None
             except Exception as error:
                 self.refuse(error, timeout)
-        else:
-            guess = None
-        if guess is None:
+        if guess is None and not invocation.frames:
             try:
                 frames.check_length(header, scalars)
             except CollectiveError as error:
                 self.refuse(error, timeout)
             invocation.frames = self._share_without_plan(header, scalars, timeout)
         if guess is None or not self._propose(guess, invocation, header, scalars):
-            guess, texts = self._negotiate(invocation, description, scalars)
+            by_kind = frames.all_by_kind(invocation.frames)
+            told, headers, texts = self._read_headers(invocation, header, scalars)
+            guess = self._fit(invocation, description, told, headers) if by_kind else None
+            guess = guess or self._negotiate(invocation, description, told, headers)
+            self._proposals.put((description, *told), guess, 1 + len(invocation.specs) * len(told))
+            description.last_agreed = guess
         if guess.reducer:
             self._reduce(guess.reducer, invocation, texts)
-        return guess.planned
+        return guess
+
+    def _fit(
+        self,
+        invocation: Invocation,
+        description: Description,
+        texts: list[bytes],
+        headers: list[Header],
+    ) -> Proposal | None:
+        """The plan for payloads that are all in the frames, if their lengths fit together.
+
+        Every rank decides that alike. Some may have gone on by now, so it is too late to refuse.
+        """
+        proposal = self._proposals.get((description, *texts))
+        if proposal is None or proposal.lengths is None:
+            try:
+                agreement = agree(headers)
+            except CollectiveError as error:
+                raise_if_interrupt(error)
+                return None
+            if not agreement.outs_fit:
+                return None
+            proposal = self._plan(invocation, description, texts, agreement, may_be_native=False)
+            if proposal.lengths is None:
+                raise PeerError("a rank sent lengths that its frame cannot hold.")
+        if proposal.planned.plan:
+            proposal.planned.plan.bind(invocation)
+        return proposal
 
     def _negotiate(
-        self, invocation: Invocation, description: Description, scalars: bytes
-    ) -> tuple[_Proposal, list[bytes]]:
-        """The proposal that all ranks make, and their inline scalars."""
-        texts, headers, all_scalars = self._read_headers(invocation, description.header, scalars)
-        key = (description, *texts)
+        self,
+        invocation: Invocation,
+        description: Description,
+        texts: list[bytes],
+        headers: list[Header],
+    ) -> Proposal:
+        """The plan that all ranks confirm in another frame, if none refuses."""
         # A second turn is needed where the link offers a collective on some ranks only.
         for may_be_native in (True, False):
             try:
-                proposal = self._proposals.get(key) if may_be_native else None
+                proposal = self._proposals.get((description, *texts)) if may_be_native else None
                 if proposal is None:
-                    proposal = self._plan(invocation, description, texts, headers, may_be_native)
-                if proposal.planned.plan:
-                    proposal.planned.plan.bind(invocation)
+                    proposal = self._plan(
+                        invocation, description, texts, agree(headers), may_be_native
+                    )
+                if proposal.planned.plan is None:  # so no rank has anything left to refuse
+                    return proposal
+                proposal.planned.plan.bind(invocation)
             except Exception as error:
                 self.refuse(error, invocation.timeout)
             if self._propose(proposal, invocation, description.header, b""):
-                self._proposals.put(key, proposal, weight=1 + len(invocation.specs) * len(texts))
-                description.last_agreed = proposal
-                return proposal, all_scalars
+                return proposal
             digests = [frame[:DIGEST_BYTES].tobytes() for frame in invocation.frames]
             others = [rank for rank, digest in enumerate(digests) if digest != proposal.digest]
             self._read_headers(invocation, description.header, b"")
@@ -127,26 +172,33 @@ class Handshake:
         invocation: Invocation,
         description: Description,
         texts: list[bytes],
-        headers: list[Header],
+        agreement: Agreement,
         may_be_native: bool,
-    ) -> _Proposal:
-        link, agreement = self._link, agree(headers)
+    ) -> Proposal:
+        link, lengths = self._link, None
         spans = [frames.payload_span(link, text) for text in texts]
         planned = RankPlan(None, spans[link.rank].start)
         if agreement.senders:
             planned = self._planner(invocation, description, agreement, spans, may_be_native)
-        digest, reducer = (
-            frames.digest_of(texts, planned.native),
-            ScalarReducer(agreement, link.rank),
+        way = frames.ON_LINK if planned.native else frames.ON_HOST
+        in_frames = (planned.pack or not planned.plan) and frames.is_short(
+            link, max(map(len, texts))
         )
+        if in_frames and agreement.any_shape:
+            told = [text[len(kind_part(text)) :] for text in texts]
+            way, places = frames.BY_KIND, map(frames.lengths_span, texts)
+            lengths = [each for each in zip(range(link.size), places, told) if each[2]]
+        digest, reducer = frames.digest_of(texts, way), ScalarReducer(agreement, link.rank)
         opening = frames.opening(link, digest, description.header)
-        return _Proposal(planned, digest, opening, reducer if reducer.needed else None)
+        return Proposal(
+            planned, agreement, texts, digest, opening, reducer if reducer.needed else None, lengths
+        )
 
     def _propose(
-        self, proposal: _Proposal, invocation: Invocation, header: bytes, scalars: bytes
+        self, proposal: Proposal, invocation: Invocation, header: bytes, scalars: bytes
     ) -> bool:
         """Share a frame that is ready for this plan, and say whether every rank's was."""
-        link, (planned, digest, opening, _) = self._link, proposal
+        link, (planned, _, _, digest, opening, _, lengths) = self._link, proposal
         frame, used = link.frame(), planned.end
         if scalars:
             used = frames.write(link, digest, header, scalars, used)
@@ -155,8 +207,11 @@ class Handshake:
         if planned.pack:
             planned.pack(frame, invocation.sources)
         invocation.frames = shared = link.share(used, invocation.timeout)
-        for other in shared:  # noqa: SIM110, since a generator costs more than the comparisons
+        for other in shared:
             if other[:DIGEST_BYTES].tobytes() != digest:
+                return False
+        for rank, span, expected in lengths or ():
+            if shared[rank][span].tobytes() != expected:
                 return False
         return True
 

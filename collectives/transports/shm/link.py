@@ -3,7 +3,7 @@
 Collectives go in rounds: each rank fills its slot, all meet at a barrier, and each reads the
 others' slots. A slot is filled again two rounds later, by when every rank has passed the barrier
 between, and so has finished reading it. (A fold between two ranks has a quicker way with its slots,
-in `native/pair.h`.) Messages go through two boxes for each pair of ranks.
+in `native/pair.h`.) Messages go through a ring of boxes for each pair of ranks.
 """
 
 import hashlib
@@ -13,9 +13,10 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import _collectives_kernel as kernel
+import _collectives_shm as native
 
 from collectives.core.dtypes import Array, DType
 from collectives.core.errors import PeerError
@@ -23,13 +24,20 @@ from collectives.core.reductions import ReduceOp
 from collectives.plugins.transport import Link, Parcels, named
 from collectives.transports.shm.neighbours import Neighbours
 from collectives.transports.shm.segment import ALARM, ARRIVALS, EPITAPH_BYTES, Segment, create
-from collectives.transports.wire import FoldsPairs, PairFold, aligned, reading
+from collectives.transports.wire import (
+    FoldsPairs,
+    HasMailboxes,
+    HasRounds,
+    PairFold,
+    aligned,
+    reading,
+)
 
 _FRAMES_BYTES = 512 << 10  # what a rank reads in all, when each puts its whole payload in its frame
 _open_links: "weakref.WeakSet[SharedLink]" = weakref.WeakSet()
 
 
-class SharedLink(Link, FoldsPairs):
+class SharedLink(Link, FoldsPairs, HasRounds, HasMailboxes):
     def __init__(
         self, segment: Segment, neighbours: Neighbours, rank: int, world: tuple[int, ...], name: str
     ) -> None:
@@ -39,19 +47,27 @@ class SharedLink(Link, FoldsPairs):
         self._world, self._name, self._layout = world, name, segment.layout
         self.round_bytes = segment.layout.slot - 64 * self.size  # the rest is for alignment
         self.frame_bytes = min(self.round_bytes, max(_FRAMES_BYTES // self.size, 16 << 10))
-        self._round = 0
-        self._sent, self._received = [0] * self.size, [0] * self.size  # boxes
+        finish = partial(SharedLink.finish_share, weakref.proxy(self))
+        self._rounds = native.Rounds(segment.counters, segment.slots, finish)
+        self.box_bytes, self.box_count = segment.layout.box, segment.layout.box_count
+        sockets = [neighbours.socket_of(peer) for peer in world]
+        self.outboxes, self.inboxes = segment.mailboxes(sockets)
         _open_links.add(self)
 
     def frame(self) -> Array:
-        return (self._segment or self._refuse()).slots[self._round & 1][self.rank]
+        frame: Array | None = self._rounds.frame()
+        return self._refuse() if frame is None else frame
 
     def share(self, nbytes: int, timeout: float | None) -> Sequence[Array]:
-        segment = self._segment or self._refuse()
-        number = self._round
-        self._round += 1
-        if not segment.counters.meet(number):
-            self._wait_for_round(segment, timeout, number)
+        frames: Sequence[Array] = self._rounds.share(nbytes, timeout)
+        return frames
+
+    def rounds(self) -> Any:
+        return self._rounds.frame, self._rounds.share, self._rounds.start_share
+
+    def finish_share(self, timeout: float | None) -> Sequence[Array]:
+        segment, number = self._segment or self._refuse(), self._rounds.next - 1
+        self._wait_for_round(segment, timeout, number)
         return segment.slots[number & 1]
 
     def pair_fold(self, dtype: DType, op: ReduceOp) -> PairFold | None:
@@ -64,18 +80,18 @@ class SharedLink(Link, FoldsPairs):
         ) -> None:
             segment = self._segment or self._refuse()
             slots, wait = (
-                segment.slots[self._round & 1],
+                segment.slots[self._rounds.next & 1],
                 partial(self._wait_for_round, segment, timeout),
             )
-            self._round = segment.counters.swap_and_fold(
-                self._round, longest, *codes, slots, [sent, term], result, wait
+            self._rounds.next = segment.counters.swap_and_fold(
+                self._rounds.next, longest, *codes, slots, [sent, term], result, wait
             )
 
         return fold
 
     def borrow(self, sends: Parcels, receives: Parcels, timeout: float | None) -> list[Array]:
         segment, rank = self._segment or self._refuse(), self.rank
-        slot, directories = self.frame(), segment.directories[self._round & 1]
+        slot, directories = self.frame(), segment.directories[self._rounds.next & 1]
         directory, last, start, stop = directories[rank], None, 0, 0
         for peer, array in sends:
             if array is not last:
@@ -102,33 +118,20 @@ class SharedLink(Link, FoldsPairs):
                 array[:] = lent
             return
         for peer, array in sends:
-            self._send(peer, array, timeout)
+            self._transfer(self.outboxes, peer, array, timeout)
         for peer, array in receives:
-            self._receive(peer, array, timeout)
+            self._transfer(self.inboxes, peer, array, timeout)
 
-    def _send(self, peer: int, array: Array, timeout: float | None) -> None:
-        segment, step = self._segment or self._refuse(), self._layout.box
-        filled, emptied = self._layout.boxes(self.rank, peer)
-        counters, neighbours = segment.counters, self._neighbours or self._refuse()
-        ended = counters.load(ALARM) or counters.load(self._layout.closed(peer))
-        if ended or neighbours.gone(self._world[peer]):  # or it would seem to have been sent
-            self._check(segment, [peer], [peer])
-        for start in range(0, array.size, step):
-            part, turn = array[start : start + step], self._sent[peer]
-            self._wait_for(segment, emptied, max(0, turn - 1), peer, timeout)
-            segment.box(self.rank, peer, turn)[: part.size] = part
-            self._sent[peer] = turn + 1
-            segment.counters.add(filled, turn + 1)
+    def _transfer(self, boxes: Any, peer: int, array: Array, timeout: float | None) -> None:
+        done = boxes.transfer(peer, array, 0)
 
-    def _receive(self, peer: int, array: Array, timeout: float | None) -> None:
-        segment, step = self._segment or self._refuse(), self._layout.box
-        filled, emptied = self._layout.boxes(peer, self.rank)
-        for start in range(0, array.size, step):
-            part, turn = array[start : start + step], self._received[peer]
-            self._wait_for(segment, filled, turn + 1, peer, timeout)
-            part[:] = segment.box(peer, self.rank, turn)[: part.size]
-            self._received[peer] = turn + 1
-            segment.counters.add(emptied, turn + 1)
+        def advanced() -> bool:
+            nonlocal done
+            before, done = done, boxes.transfer(peer, array, done)
+            return bool(done > before)
+
+        while done < array.size:
+            self._wait(self._segment or self._refuse(), advanced, lambda: [peer], [peer], timeout)
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
         segment, neighbours = self._segment or self._refuse(), self._neighbours or self._refuse()
@@ -154,6 +157,7 @@ class SharedLink(Link, FoldsPairs):
         segment, self._segment = self._segment, None
         if segment is None:
             return
+        self._let_go()
         if failure:
             epitaph = json.dumps([time.monotonic(), failure.ranks]) + "\n" + str(failure)
             text = epitaph.encode(errors="replace")[:EPITAPH_BYTES]
@@ -162,6 +166,10 @@ class SharedLink(Link, FoldsPairs):
         if failure:
             segment.counters.add(ALARM, 1)
         self._neighbours = None
+
+    def _let_go(self) -> None:
+        for each in (self._rounds, self.outboxes, self.inboxes):
+            each.close()
 
     def _refuse(self) -> NoReturn:
         raise PeerError("the group was closed, or belongs to the parent of this forked process.")
@@ -174,13 +182,6 @@ class SharedLink(Link, FoldsPairs):
 
         all_here = partial(counters.wait, ARRIVALS, (number + 1) * self.size)
         self._wait(segment, all_here, absent, ranks, timeout)
-
-    def _wait_for(
-        self, segment: Segment, counter: int, target: int, peer: int, timeout: float | None
-    ) -> None:
-        if not segment.counters.wait(counter, target):
-            ready = partial(segment.counters.wait, counter, target)
-            self._wait(segment, ready, lambda: [peer], [peer], timeout)
 
     def _wait(
         self,
@@ -229,6 +230,7 @@ def _disown() -> None:
     for link in list(_open_links):
         if link._neighbours:
             link._neighbours.close()
+        link._let_go()
         link._segment = link._neighbours = None
 
 

@@ -37,6 +37,10 @@ class Neighbours:
         self.close = weakref.finalize(self, _close, [inbox, *self._others], self._arrived)
         self.close.atexit = False  # handlers that run at exit may still make calls
 
+    def socket_of(self, rank: int) -> int:
+        """The descriptor that hangs up when that rank is gone."""
+        return self._others[rank].fileno()
+
     def gone(self, rank: int) -> bool:
         return has_hung_up(self._others[rank])
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import mmap
 import os
+from collections.abc import Sequence
 
 import _collectives_shm as native
 import numpy as np
@@ -11,26 +12,33 @@ import numpy as np
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError, UnsupportedError
 from collectives.transports.shm.neighbours import TOO_MANY_FILES
-from collectives.transports.wire import aligned
+from collectives.transports.wire import Mailboxes, aligned
 
 ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
 EPITAPH_BYTES = 2048
 _MESSAGE_BYTES = 1792 << 10  # of each rank, shared among its peers
-_MOST_BOX_BYTES = 256 << 10  # so that a sender and its receiver soon copy side by side
+_MOST_RING_BYTES = 512 << 10
+_MOST_BOX_BYTES = 16 << 10  # so that a sender and its receiver soon copy side by side
 _SLOT_BYTES = 1 << 20  # Python drives most rounds, so they had better be few
 
 
 class Layout:
-    """Counters, then for each rank an epitaph, two slots, and two boxes for each peer."""
+    """Counters, then for each rank an epitaph, two slots, and a ring of boxes for each peer."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.counters = native.ROUNDS + 2 * size + 2 * size * size
         self.directory = aligned(8 * size, 128)  # a slot's offset and length for each peer
         self.slot = _SLOT_BYTES + 64 * size if size > 1 else 64 << 10
-        self.box = min(_MOST_BOX_BYTES, _MESSAGE_BYTES // 2 // max(1, size - 1) // 64 * 64)
+        ring = min(_MOST_RING_BYTES, _MESSAGE_BYTES // max(1, size - 1))
+        self.box = min(_MOST_BOX_BYTES, ring // 2 // 64 * 64)
+        self.box_count = ring // self.box
         self.start = aligned(self.counters * native.STRIDE, mmap.PAGESIZE)
-        own = EPITAPH_BYTES + 2 * (self.directory + self.slot) + 2 * (size - 1) * self.box
+        own = (
+            EPITAPH_BYTES
+            + 2 * (self.directory + self.slot)
+            + (size - 1) * self.box_count * self.box
+        )
         self.stride = aligned(own, mmap.PAGESIZE)
         self.nbytes = self.start + size * self.stride
 
@@ -76,6 +84,7 @@ class Segment:
 
     def __init__(self, descriptor: int, rank: int, size: int, maker: int = 0) -> None:
         self.layout = layout = Layout(size)
+        self._rank = rank
         try:
             sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
             if not sealed or os.fstat(descriptor).st_size != layout.nbytes:
@@ -93,6 +102,23 @@ class Segment:
         self.directories = [[row.data.cast("I") for row in half] for half in halves[::2]]
         self.slots: list[list[Array]] = [list(half) for half in halves[1::2]]
 
-    def box(self, sender: int, receiver: int, turn: int) -> Array:
-        start = (2 * (receiver - (receiver > sender)) + turn % 2) * self.layout.box
-        return self._boxes[sender, start : start + self.layout.box]
+    def mailboxes(self, sockets: Sequence[int]) -> tuple[Mailboxes, Mailboxes]:
+        """This rank's ends of the rings to its peers, and of those from them."""
+        layout, rank = self.layout, self._rank
+
+        def ring(peer: int, sending: bool) -> tuple[list[Array], int, int, int, int]:
+            sender, receiver = (rank, peer) if sending else (peer, rank)
+            first = layout.box_count * (receiver - (receiver > sender)) * layout.box
+            boxes = np.split(
+                self._boxes[sender, first : first + layout.box_count * layout.box], layout.box_count
+            )
+            filled, emptied = layout.boxes(sender, receiver)
+            ours, theirs = (filled, emptied) if sending else (emptied, filled)
+            return boxes, ours, theirs, layout.closed(peer), sockets[peer]
+
+        def end(sending: bool) -> Mailboxes:
+            rings = [None if peer == rank else ring(peer, sending) for peer in range(layout.size)]
+            made: Mailboxes = native.Mailboxes(self.counters, rings, sending)
+            return made
+
+        return end(sending=True), end(sending=False)

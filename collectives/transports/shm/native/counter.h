@@ -24,8 +24,12 @@ class Counter {
   // Sleepers are woken only by the step that they wait for, which is the one that gives `awaited`.
   // This and `sleep_until` each write one word and then read the other, so both are seq_cst.
   void add(Count awaited) {
-    if (value_.fetch_add(1, std::memory_order_seq_cst) + 1 == awaited &&
-        sleepers_.load(std::memory_order_seq_cst))
+    if (value_.fetch_add(1, std::memory_order_seq_cst) + 1 == awaited) wake();
+  }
+
+  // Wakes any sleepers, after steps that were not said to be awaited.
+  void wake() {
+    if (sleepers_.load(std::memory_order_seq_cst))
       syscall(SYS_futex, &value_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 

@@ -20,6 +20,17 @@ class Waiter {
     return poll(counter, target) || counter.sleep_until(target, sleep);
   }
 
+  // Whether the target is reached within a short time, for which the thread keeps its core.
+  static bool spin(const Counter& counter, Counter::Count target, std::chrono::duration<double> time) {
+    if (counter.reached(target)) return true;
+    const auto stop = Clock::now() + time;
+    do {
+      for (int i = 0; i < 8; ++i, relax())
+        if (counter.reached(target)) return true;
+    } while (Clock::now() < stop);
+    return false;
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
   using Microseconds = std::chrono::microseconds;

@@ -276,5 +276,5 @@ def test_a_group_closes_after_a_non_blocking_call_was_interrupted(tmp_path):
             if outcome is None:
                 break
         """,
-        PYTHONPATH=str(Path(__file__).parents[1]),
+        PYTHONPATH=str(Path(__file__).parents[2]),
     )

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from tests.groups.ranks import DEADLINE, wait_until
-from tests.groups.test_launch import is_running
+from tests.launcher.test_launch import is_running
 from tests.support.scripts import run_python
 
 

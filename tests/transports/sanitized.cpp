@@ -9,6 +9,8 @@
 
 #include "barrier.h"
 #include "counter.h"
+#include "mailboxes.h"
+#include "operation.h"
 #include "pair.h"
 #include "transfer.h"
 #include "variants.h"
@@ -69,22 +71,46 @@ void rounds_through_two_slots(size_t size) {
   });
 }
 
-void messages_through_two_boxes() {
+// Every third step wakes the peer. The others leave that to the moment before a wait, or the end.
+void messages_through_a_ring() {
+  constexpr size_t kBoxes = 4;
   Counter filled{}, emptied{};
-  size_t boxes[2];
+  size_t boxes[kBoxes];
   on_threads(2, [&](size_t rank) {
-    for (size_t turn = 0; turn < 10000; ++turn) {
-      if (rank == 0) {
-        wait(emptied, turn ? turn - 1 : 0, rank);
-        boxes[turn % 2] = turn;
-        filled.add(turn + 1);
-      } else {
-        wait(filled, turn + 1, rank);
-        expect(boxes[turn % 2] == turn, "messages");
-        emptied.add(turn + 1);
-      }
+    Ring ring = rank ? Ring{emptied, filled, 0} : Ring{filled, emptied, kBoxes};
+    while (ring.turn < 10000) {
+      if (!ring.theirs.reached(ring.needed(0))) ring.ours.wake();
+      wait(ring.theirs, ring.needed(0), rank);
+      if (rank == 0) boxes[ring.turn % kBoxes] = ring.turn;
+      expect(boxes[ring.turn % kBoxes] == ring.turn, "messages");
+      ring.turn % 3 ? ring.advance_quietly() : ring.advance();
     }
+    ring.ours.wake();
   });
+}
+
+// Every pair of dims, with shares that may be empty, in arrays that have not a byte to spare.
+void replayed_all_to_all(Length rows, Length columns) {
+  constexpr size_t kMembers = 3;
+  for (int split : {0, 1})
+    for (int concat : {0, 1}) {
+      std::vector<Ints> given;
+      Dense sources[kMembers];
+      for (size_t k = 0; k < kMembers; ++k) given.push_back(counting(rows * columns, 1));
+      for (size_t k = 0; k < kMembers; ++k) sources[k] = {bytes(given[k]), {2, {rows, columns}}};
+      const Rule rule{4, split, concat, false, nullptr};
+      const Operation operation(rule, kMembers, sources, kMembers, nullptr);
+      expect(operation.fits(), "the shapes fit");
+      size_t total = 0;
+      for (size_t receiver = 0; receiver < kMembers; ++receiver) {
+        const Shape shape = operation.result({0, kMembers}, receiver);
+        Ints result(shape.elements());
+        const Dense target{bytes(result), shape};
+        operation.run({0, kMembers}, receiver, &target, 1);
+        total = std::accumulate(result.begin(), result.end(), total);
+      }
+      expect(total == kMembers * rows * columns * (rows * columns + 1) / 2, "all_to_all");
+    }
 }
 
 // As in a reduce_scatter, where each rank has a share of its own length. Folds follow each other
@@ -144,7 +170,9 @@ void strided_batch(const Loops& loops, size_t rows, size_t columns) {
 
 int main() {
   for (size_t size : {2, 3, 8}) rounds_through_two_slots(size);
-  messages_through_two_boxes();
+  messages_through_a_ring();
+  for (Length rows : {0, 1, 2, 7})
+    for (Length columns : {1, 5}) replayed_all_to_all(rows, columns);
   for (const Loops* loops : runnable_variants()) {
     folds_between_two(*loops);
     tails_of_every_fold(*loops);
