@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-BENCHMARKS ?= lists trees growth small shm network redistribute layers weight_sync
+BENCHMARKS ?= lists trees growth scaling small shm network redistribute layers weight_sync
 NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test soak bench package lint install

@@ -1,9 +1,11 @@
 """The list API beside its peers. Words on the command line choose the cases that have them."""
 
+import itertools
 import sys
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jax import lax
 
@@ -72,6 +74,22 @@ def on_numpy():
     return partial(dispatch.all_reduce, arrays), peers, oracle.all_reduce(arrays)
 
 
+def in_place():
+    arrays = [np.zeros(KIB // 4, "float32") for _ in range(4)]  # which stay finite
+    peers = {"the allocating call": partial(dispatch.all_reduce, arrays)}
+    return partial(dispatch.all_reduce, arrays, out=arrays), peers, oracle.all_reduce(arrays)
+
+
+def new_lengths():
+    """More shapes than a cache of plans holds, of 1 KiB on average."""
+    arrays = [array.ravel() for array in matrices(4 * KIB)]
+    shapes = [(rows, n) for rows in range(1, 600) for n in range(1, 600 // rows + 1)]
+    lists = [[x[: rows * n].reshape(rows, n) for x in arrays] for rows, n in [(16, 16), *shapes]]
+    changing, repeated = itertools.cycle(lists), itertools.repeat(lists[0])
+    peers = {"a repeated shape": lambda: dispatch.all_reduce(next(repeated))}
+    return lambda: dispatch.all_reduce(next(changing)), peers, oracle.all_reduce(lists[0])
+
+
 def on_gpus(nbytes):
     devices = [f"torch:cuda:{i}" for i in range(min(4, torch.cuda.device_count()))]
     arrays = matrices(nbytes)[: len(devices)]
@@ -107,7 +125,9 @@ def cases():
     for nbytes in (KIB, MIB, 16 * MIB):
         make = partial(on_jax, "all_reduce", nbytes, route="emulated")
         yield Case(f"all-JAX all_reduce, emulated, {size(nbytes)}", None, make)
-    yield Case("all-NumPy all_reduce, 1 KiB", 0.25, on_numpy)
+    yield Case("all-NumPy all_reduce, 1 KiB", 0.7, on_numpy)
+    yield Case("all-NumPy all_reduce, 1 KiB, in place", 0.9, in_place)
+    yield Case("all-NumPy all_reduce, 1 KiB, new shapes", 0.33, new_lengths)
     for nbytes in (KIB, MIB, 64 * MIB) if torch.cuda.device_count() > 1 else ():
         yield Case(f"all-CUDA all_reduce, {size(nbytes)}", None, partial(on_gpus, nbytes))
 

@@ -210,7 +210,9 @@ def test_selective_checkpointing(on_ranks, policy, size):
 
         x = torch.arange(float(size), requires_grad=True)
         contexts = partial(checkpoint.create_selective_checkpoint_contexts, choose)
-        checkpoint.checkpoint(model, x, use_reentrant=False, context_fn=contexts).backward()
+        # Two threads in torch.get_rng_state can deadlock: it may yield the GIL under its own lock.
+        options = {"use_reentrant": False, "preserve_rng_state": False}
+        checkpoint.checkpoint(model, x, context_fn=contexts, **options).backward()
         assert torch.equal(x.grad, 48 * x)
 
     collectives.pool.release()  # so that the second pass finds blocks that the first had to make

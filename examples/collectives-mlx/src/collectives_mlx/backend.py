@@ -30,7 +30,7 @@ class MlxBackend(Backend):
 
     def check_result(self, spec: TensorSpec) -> None:
         if spec.dtype.name.startswith(("complex128", "float8")):
-            raise UnsupportedError(f"MLX has no {spec.dtype}. Pass dtype= to cast to one it has.")
+            raise UnsupportedError(f"MLX has no {spec.dtype}. Cast to a dtype that it has first.")
 
     def version(self) -> str:
         return mx.__version__
