@@ -85,7 +85,8 @@ def as_dtype(value: object) -> DType:
 def _warn(message: str) -> None:
     """At the line that called the library."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "collectives":
+    ours = "collectives.", "torch._dynamo."  # the second may wrap a public operation
+    while frame and frame.f_globals.get("__name__", "").startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

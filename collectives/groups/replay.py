@@ -8,6 +8,7 @@ from collectives.core.numbers import PYTHON, stays_in_python
 from collectives.core.specs import Tree
 from collectives.groups.handshake import frames
 from collectives.groups.handshake.protocol import Proposal
+from collectives.groups.handshake.scalars import flags_among
 from collectives.groups.work_queue import WorkQueue, WorkQueues
 from collectives.plugins.transport import Link
 from collectives.runtime.invocation import Invocation
@@ -104,6 +105,7 @@ def rank_kind(
     require(0 < len(call.leaves) <= _MOST_LEAVES and not any(header.weak for header in headers))
     require(all(list(its) == sorted(its) for its in agreement.positions))
     require(all(header.specs or not header.request.sizes for header in headers))
+    require(not any(h.treespec and flags_among(h.request, h.specs) for h in headers))
     require(not (options.return_sizes and forest))
     own_forest = layout.forest_of(invocation) if layout.forest_of else None
     require(not own_forest or (agreement.treespec and own_forest.paths == agreement.treespec.paths))

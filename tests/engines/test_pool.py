@@ -135,5 +135,9 @@ def test_the_plan_cache_is_bounded_by_count_and_by_weight():
     for key in range(5):
         cache.put(key, str(key))
     assert [cache.get(key) for key in range(5)] == [None, None, "2", "3", "4"]
-    cache.put("heavy", "!", weight=9)
-    assert [cache.get(key) for key in (3, 4, "heavy")] == [None, "4", "!"]
+    cache = BoundedCache(entries=100, weight=80)
+    for key in range(20):
+        cache.put(key, str(key), weight=5)
+    assert [key for key in range(20) if cache.get(key)] == list(range(4, 20))
+    cache.put("heavy", "!", weight=1000)  # which counts as an eighth of the limit
+    assert [cache.get(key) for key in (5, 6, "heavy")] == [None, "6", "!"]

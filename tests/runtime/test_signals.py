@@ -15,6 +15,7 @@ import torch
 import collectives
 from collectives import CollectiveError, Mesh, dispatch, distribute, hookimpl
 from collectives.plugins.registry import Registry
+from collectives.runtime import replay
 from collectives.runtime.cache import BoundedCache
 from tests.plugins.boxes import Box, BoxBackend, Offer
 from tests.support.interrupts import handling, interrupt_at, signal_at
@@ -24,19 +25,22 @@ KINDS = [KeyboardInterrupt, SystemExit, KeyError, RuntimeError, TimeoutError, Ty
 POOL = ("collectives.engines.host.pool",)
 LARGE = 40_000  # float32s, which the pool lends
 
+in_python = collectives.Dispatcher()  # a replay has few points to be interrupted at
+in_python._call = partial(in_python._planner.call, None)
 
-def outcomes(kind, make_work, **where):
+
+def outcomes(kind, make_work, more_than=3, **where):
     """Interrupts new work at each of its points in turn."""
     for point in itertools.count():
         if (outcome := interrupt_at(point, kind, make_work(), **where)) is None:
-            assert point > 3
+            assert point > more_than
             return
         yield outcome
 
 
 def doubled(length, start=0):
     x = np.arange(start, start + length, dtype=np.float32)
-    return dispatch.all_reduce([x, x])
+    return in_python.all_reduce([x, x])
 
 
 def assert_doubled(results, length, start=0):
@@ -164,13 +168,13 @@ def test_any_handler_is_told_from_a_plugins_own_failure(handler):
         collectives.register(Slow())
 
 
-def list_call(make, op="sum"):
+def list_call(make, ops=in_python):
     members = [make([1.0, 2.0]), make([10.0, 20.0])]
 
     def make_work():
-        total = dispatch.all_reduce(members, op)[1]
+        total = ops.all_reduce(members)[1]
         assert np.from_dlpack(total["w"] if isinstance(total, dict) else total).tolist() == [11, 22]
-        return partial(dispatch.all_reduce, members, op)
+        return partial(ops.all_reduce, members)
 
     return make_work
 
@@ -206,6 +210,12 @@ def test_a_call_in_one_process_loses_no_interrupt(name, kind):
     assert set(outcomes(kind, CALLS[name]())) == {"raised"}
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("make", [np.array, torch.tensor, xp.asarray])
+def test_nor_does_a_replay(make, kind):
+    assert set(outcomes(kind, list_call(make, dispatch), more_than=2)) == {"raised"}
+
+
 def _message(world, x, receiver):
     if world.rank == receiver:
         return world.recv(1 - receiver, out=x)
@@ -225,8 +235,11 @@ ON_RANKS = {
     ("name", "kind"),
     [*cases(ON_RANKS, [RuntimeError]), *cases(ON_RANKS, [KeyboardInterrupt], pytest.mark.soak)],
 )
-def test_a_call_on_ranks_loses_no_interrupt(name, kind, tmp_path):
+@pytest.mark.parametrize("replaying", [False, True])
+def test_a_call_on_ranks_loses_no_interrupt(name, kind, replaying, tmp_path, monkeypatch):
     """Rank 0 is the main thread, since only that runs handlers."""
+    if not replaying:
+        monkeypatch.setattr(replay, "native", None)
 
     def take_part(rank, attempt):
         """In a new group each time, since an interrupt may end it."""
@@ -253,7 +266,7 @@ def test_a_call_on_ranks_loses_no_interrupt(name, kind, tmp_path):
         point, outcome = take_part(0, lambda point, call: interrupt_at(point, kind, call))
         peer.result(20)
     assert outcome is None, f"{outcome} at point {point}"
-    assert point > 10
+    assert point > (2 if replaying else 10)
 
 
 class Leave(Exception):

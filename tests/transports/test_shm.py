@@ -148,7 +148,7 @@ def test_offsets_and_lengths_in_a_segment_are_checked(tmp_path, entry):
         link = world._communicator.link
         if world.is_main:
             return error_of(lambda: link.borrow([], [(1, np.empty(8, "u1"))], DEADLINE), PeerError)
-        directory = link._segment.directories[link._round & 1][1]
+        directory = link._segment.directories[link._rounds.next & 1][1]
         directory[0], directory[1] = entry
         return link.share(0, DEADLINE) and None
 

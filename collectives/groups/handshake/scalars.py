@@ -51,7 +51,7 @@ class ScalarReducer:
         self._source = next(iter(call.senders_to(rank)), 0)
 
     def _places(self, leaves: list[int], listed: list[list[int]]) -> list[list[tuple[int, int]]]:
-        """For each of these leaves, each sender's rank and the leaf's place in its each."""
+        """For each of these leaves, each sender's rank and the leaf's place in its scalars."""
         senders, positions = self._agreement.senders, self._agreement.positions
         places = [{position: i for i, position in enumerate(listed[s])} for s in senders]
         rows = list(zip(senders, places, positions))
