@@ -19,6 +19,7 @@ from collectives_mpi import calls
 # MPI's tags. 0 and 1 are the library's channels.
 _ROLL_CALL, _FAREWELL = 2, 3
 _FAREWELL_BYTES = 1024  # small enough to leave without waiting for its receiver
+_FRAMES_BYTES, _LEAST_FRAME_BYTES = 512 << 10, 32 << 10  # of all ranks, and of each
 _PIECE_BYTES = 1 << 20  # so that a piece is still in the cache when it is copied
 _SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.001
 _SETTLE_SECONDS = 1.0  # a farewell may overtake the end of a long message
@@ -29,10 +30,11 @@ _forked = False
 
 
 class MpiLink(Link):
-    frame_bytes = 32 << 10  # only the part that is used travels
-
     def __init__(self, comm: MPI.Intracomm, local_rank: int | None = None) -> None:
         super().__init__(comm.rank, comm.size, local_rank)
+        # Only the part of a frame that is used travels. mpi4py reads a memoryview the quickest.
+        self.frame_bytes = max(_FRAMES_BYTES // self.size // 64 * 64, _LEAST_FRAME_BYTES)
+        self._views = [frame.data for frame in self._frames]
         comm.Set_errhandler(MPI.ERRORS_RETURN)
         self._comm, self._open, self._failed = comm, True, False
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
@@ -77,12 +79,12 @@ class MpiLink(Link):
         self._wait(requests, [peer for peer, _ in (*receives, *sends)], len(receives), timeout)
 
     def share(self, nbytes: int, timeout: float | None) -> Sequence[NDArray[np.uint8]]:
-        comm, frames, peers = self._usable(), self._frames, self._peers
-        used = frames[self.rank][:nbytes]
-        requests = [comm.Irecv(frames[peer], peer, 0) for peer in peers]
-        requests += [comm.Isend(used, peer, 0) for peer in peers]
-        self._wait(requests, peers + peers, len(peers), timeout)
-        return frames
+        comm, views, peers = self._usable(), self._views, self._peers
+        used = views[self.rank][:nbytes]
+        sends = [comm.Isend(used, peer, 0) for peer in peers]
+        receives = [comm.Irecv(views[peer], peer, 0) for peer in peers]
+        self._wait(receives + sends, peers + peers, len(peers), timeout)
+        return self._frames
 
     def prepare(self, call: Call) -> LinkRunner | Declined:
         if reason := calls.why_not(call):
