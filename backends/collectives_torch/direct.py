@@ -11,7 +11,7 @@ from collectives_torch.readable import check_readable
 from collectives_torch.writes import announce_write
 
 _CPU = torch.device("cpu")
-Found = tuple[int, tuple[int, ...]] | NotImplementedType | None
+Found = tuple[int, tuple[int, ...], torch.UntypedStorage] | NotImplementedType | None
 
 
 def direct_access(dtype: torch.dtype) -> DirectAccess:
@@ -41,17 +41,15 @@ def direct_access(dtype: torch.dtype) -> DirectAccess:
             except UnsupportedError:
                 return None
             raise  # it was a signal handler's
-        return (address, shape) if held or not nbytes else None
+        return (address, shape, storage) if held or not nbytes else None
 
     def write(tensor: torch.Tensor) -> Found:
         found = read(tensor)
-        if type(found) is tuple:
-            if tensor.is_inference() and not torch.is_inference_mode_enabled():
-                return None
-            announce_write(tensor)
+        if type(found) is tuple and tensor.is_inference() and not torch.is_inference_mode_enabled():
+            return None
         return found
 
-    return DirectAccess(dtype, read, write, _empty)
+    return DirectAccess(dtype, read, write, _empty, announce_write)
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, torch.Tensor]:

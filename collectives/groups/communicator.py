@@ -87,7 +87,7 @@ class Communicator:
         return self.queues.collectives.run(self.call_in_turn, parse, x, out, True)
 
     def entry(self) -> Callable[..., Tree]:
-        """`operate` without its `miss`, behind the replay if there is one."""
+        """What the public methods call: the replay, which falls back to `operate`; or that."""
         if not self._replays:
             return partial(self.operate, None)
         entry: Callable[..., Tree] = self._replays.in_front_of(
@@ -113,7 +113,8 @@ class Communicator:
         try:
             held = Snapshot(x, out)
             later = held.parsed(parse, check=miss is not Miss.SHARED)
-            call = partial(self.call_in_turn, later, held.x, held.out, False, miss, arguments)
+            issued = held.x, held.out, False, miss, arguments, (self.world.device, self.algorithm)
+            call = partial(self.call_in_turn, later, *issued)
             return queue.submit(operation, lambda: held.finish(call()))
         except BaseException as error:  # an interrupt, which may have come after a frame was shared
             self.abort(error)
@@ -131,22 +132,26 @@ class Communicator:
         blocking: bool,
         miss: Miss | None = None,
         arguments: Mapping[str, object] = MappingProxyType({}),
+        settings: tuple[Device, AlgorithmName] | None = None,
     ) -> Tree:
         """Describe, agree, and run. `parse` is called here, so that its errors reach all ranks.
 
-        `miss` is why the replay did not run this call, if it was asked with these `arguments`.
+        The caller holds the turn: the lock that orders this group's collectives. `miss` is why the
+        replay did not run this call, if it was asked with these `arguments`. `settings` are the
+        default device and the algorithm when a non-blocking call was issued.
         """
         if self.ended:
             raise self.refusal()
         replays = self._replays
+        device, algorithm = settings or (self.world.device, self.algorithm)
         self._calls += 1
         invocation, shared = None, ()
         try:
             if miss is _SHARED:
                 shared = replays.take_frames() or self.link.finish_share(self.timeout)  # type: ignore[attr-defined]
             try:
-                options, default = parse(), self.world.device
-                invocation, description = self._describe(options, x, out, default, self.algorithm)
+                options = parse()
+                invocation, description = self._describe(options, x, out, device, algorithm)
                 scalars = description.scalars(invocation) if description.has_scalars else b""
             except Exception as error:
                 if shared:
@@ -174,7 +179,9 @@ class Communicator:
             raise
         else:
             if miss is not None and miss is not _DECLINED and not self.ended:
-                self._record(miss, proposal, arguments, x, invocation, result)
+                self._record(miss, proposal, arguments, x, invocation, result, device)
+                if algorithm != self.algorithm:  # it was set meanwhile
+                    replays.forget()
             return result
         raise refused
 
@@ -186,6 +193,7 @@ class Communicator:
         x: Tree,
         invocation: Invocation,
         result: Tree,
+        device: Device,
     ) -> None:
         """Let the replay take the next such call, or keep it away from one that is too large."""
         replays = self._replays
@@ -193,7 +201,7 @@ class Communicator:
             if miss is Miss.SHARED:
                 replays.avoid()
         elif miss is Miss.UNKNOWN or not replays.missed_with(proposal.digest):
-            world, device = self.world, self.world.device
+            world = self.world
             with contextlib.suppress(replay.Unreplayable):
                 key, kind = rank_kind(
                     self.link,

@@ -43,7 +43,7 @@ class ListPlanner:
         self._plans: BoundedCache[Plan] = BoundedCache()
         self._replays = replay.native and replay.native.ListReplays()
         self.entry: Callable[..., Tree] = partial(self.call, None)
-        """`call` without its `miss`, behind the replay if there is one."""
+        """What the public methods call: the replay, which falls back to `call`; or that."""
         if self._replays:
             self.entry = self._replays.in_front_of(self.call)
 

@@ -25,16 +25,18 @@ class Memory(NamedTuple):
 class DirectAccess(NamedTuple):
     """A quick way to dense host tensors of one dtype and device, for the replay of small calls.
 
-    `read` and `write` give a tensor's address and shape; `NotImplemented` if it is of another dtype
-    or device; or None wherever the backend's other methods might refuse or copy it.
-    `empty(shape, dtype)` gives the address of a new tensor, and that tensor. For NumPy arrays,
-    which need none of this, all three are None.
+    `read` and `write` give a tensor's address, its shape and what keeps its memory alive;
+    `NotImplemented` if it is of another dtype or device; or None wherever the backend's other
+    methods might refuse or copy it. `empty(shape, dtype)` gives the address of a new tensor, and
+    that tensor. `announce(tensor)` is called just before a write. For NumPy arrays, which need none
+    of this, all four are None.
     """
 
     dtype: object
     read: Callable[[Tensor], object] | None = None
     write: Callable[[Tensor], object] | None = None
     empty: Callable[[Shape, Any], object] | None = None
+    announce: Callable[[Tensor], object] | None = None
 
 
 class Backend(ABC):

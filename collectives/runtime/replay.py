@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Miss(Enum):
-    """Why a replay gave no result. It has written nothing."""
+    """Why a replay gave no result. It has written none, either."""
 
     UNKNOWN = auto()  # no such kind is recorded
     DECLINED = auto()  # the kind is known, but this call is too large, strided or faulty
@@ -69,7 +69,8 @@ _PLAIN = (type(None), bool, int, str, ReduceOp, Device)
 class Access(NamedTuple):
     """How C++ reaches tensors of one type, dtype, device and number of dims.
 
-    `read`, `write` and `empty` are as in `DirectAccess`, or the first two give an array.
+    The fields from `dtype` to `announce` are those of `DirectAccess`. For a backend that has none,
+    `read` and `write` give a NumPy view.
     """
 
     type: type | None  # None for results
@@ -80,6 +81,7 @@ class Access(NamedTuple):
     read: Callable[[Tensor], object] | None = None
     write: Callable[[Tensor], object] | None = None
     empty: Callable[[Shape, object], object] | None = None
+    announce: Callable[[Tensor], object] | None = None
     allocate: Callable[[Shape], tuple[Array, Callable[[], Tensor]]] | None = None
     pooled_from: int = pool.smallest
 
@@ -124,6 +126,7 @@ def rule_of(leaf: Leaf) -> Rule:
         require(exact or sources == {NUMBER_DTYPES[float]})
         require(len(leaf.sources) <= native.MOST_NUMBERS)
         dtype = np.dtype(np.int64) if dtype == np.bool_ else dtype
+    require(len(leaf.sources[0].shape) + leaf.stack <= native.MOST_DIMS)
     fold = None
     if leaf.op:
         require(codes := kernel_fold(dtype, leaf.op, weighted=False))
@@ -186,7 +189,10 @@ def _view(backend: Backend, like: TensorSpec, writing: bool, tensor: Tensor) -> 
 
 
 def result_guards(targets: Specs, read: Specs) -> tuple[Callable[[], bool], ...]:
-    """`Backend.check_result` as predicates, but for what the direct access to `read` covers."""
+    """Predicates that repeat `Backend.check_result` at each replay.
+
+    None is needed for a dtype and device that the direct access to one of `read` checks already.
+    """
     backends, guards = registry.catalog.backends, []
     covered = {
         spec[1:3] for spec in read if backends[spec.device.backend].direct_access(None, spec)

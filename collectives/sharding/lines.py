@@ -18,7 +18,8 @@ from collectives.sharding.planner import REDUCTIONS, Transition
 class LineCollectives:
     """A call for each line of the mesh: on a list if this rank holds it all, else on a group.
 
-    `alone` is the move, if the plan is this one call, which does not compare the lengths it joins.
+    `alone` is the move, if this call is its whole plan. The ranks have then not compared their
+    specs, so the joined shape is checked afterwards.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ from collectives.sharding.spec import ShardSpec
 
 
 class Move(NamedTuple):
-    """`path` has the words that place the tensor in its tree, if it is in one."""
+    """The steps from `source` to `target`. For errors, `path` names the tensor in its tree."""
 
     source: ShardSpec
     target: ShardSpec

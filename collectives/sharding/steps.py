@@ -34,8 +34,8 @@ _OPTIONS = CallOptions(Request("redistribute"))
 class MeshPlanner:
     """Runs some moves on this rank, and caches their plans by the specs of the shards.
 
-    Shards and results are listed move by move, with one for each position that is held here. If
-    the call `places` a tensor on a mesh, its results do not take on the state of their sources.
+    Shards and results are listed move by move, with one for each position that is held here. With
+    `places`, results inherit no framework state, such as a weak type, from their sources.
     """
 
     def __init__(self, moves: Sequence[Move], places: bool = False) -> None:
@@ -43,7 +43,7 @@ class MeshPlanner:
         self.ranks = participants_of(spec.mesh for move in moves for spec in move[:2])
         local = all(step.operation in LOCAL for move in moves for step in move.steps)
         self.peers = None if local else self.ranks
-        """The ranks, unless each can carry out its part alone."""
+        """The ranks to agree with and report errors to; None if every step is local."""
         self.reads = spans([len(move.source.mesh.positions) for move in moves])
         self.writes = spans([len(move.target.mesh.positions) for move in moves])
         self._communicator = self.ranks and communicator_of(self.ranks.world)
@@ -190,7 +190,7 @@ class _Writer:
         return self._ranks and Participants(self._ranks.world, (step.before.grid, step.after.grid))
 
     def _all_join(self, stage: list[Task]) -> bool:
-        """Whether a stage is one collective of all the ranks, whose handshake then serves."""
+        """Whether a stage is one collective of all ranks, whose handshake replaces `agree`."""
         step, grid = stage[0].step, stage[0].step.before.grid
         if not (self._ranks and is_collective(step)):
             return False
@@ -199,7 +199,7 @@ class _Writer:
         }
 
     def _all_exchange(self, stage: list[Task]) -> bool:
-        """Whether a stage is an exchange among all the ranks, whose handshake then serves."""
+        """Whether a stage is an exchange among all ranks, whose handshake replaces `agree`."""
         ranks = self._ranks_of(stage[0].step)
         same = ranks and self._ranks and ranks.ranks == self._ranks.ranks
         return bool(same) and not is_collective(stage[0].step) and _moves_data(stage)

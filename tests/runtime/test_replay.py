@@ -2,6 +2,9 @@
 
 import random
 import sys
+import threading
+import time
+import weakref
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -282,6 +285,62 @@ def test_a_replayed_write_is_seen_by_autograd():
         dispatch.all_reduce([x], out=[x])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_refused_write_is_not():
+    dispatch, out = Dispatcher(), torch.ones(3)
+    dispatch.reduce([torch.ones(2)], out=torch.empty(2))
+    loss = (torch.ones(3, requires_grad=True) * out).sum()
+    with pytest.raises(MismatchError):
+        dispatch.reduce([torch.ones(2)], out=out)
+    loss.backward()
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones])
+def test_a_leaf_outlives_its_place_in_the_dict_while_the_call_waits(make):
+    dropped, alive = threading.Event(), []
+
+    def step(world):
+        def drop():
+            leaf = weakref.ref(tree.pop("a"))
+            alive.append(leaf() is not None)
+            dropped.set()
+
+        tree = {"a": make(50)}
+        world.all_reduce(tree, out=tree)
+        threading.Timer(0.5, drop).start() if world.is_main else dropped.wait(DEADLINE)
+        with replayed():
+            world.all_reduce(tree, out=tree)
+
+    collectives.launch(step, 2, timeout=DEADLINE)
+    assert alive == [True]
+
+
+def test_stacking_past_the_most_dims_is_left_to_python_on_every_rank(started):
+    def check(world):
+        shape = (1,) * replay.native.MOST_DIMS
+        for _ in range(3):
+            out = np.empty((2, *shape)) if world.is_main else None
+            with replayed(False):
+                world.gather(np.full(shape, world.rank + 1.0), stack=True, out=out)
+        return world.is_main and out.ravel().tolist()
+
+    assert started(2).run(check) == [[1, 2], False]
+
+
+def test_settings_that_change_during_a_non_blocking_call_hold_after_it():
+    def check(world):
+        x, kinds = np.ones(2) if world.is_main else None, []
+        for name, value in ("device", "torch:cpu"), ("algorithm", "all_to_all_v"):
+            time.sleep(0.3 * world.is_main)
+            future = world.broadcast(x, async_op=True)
+            time.sleep(0.1)
+            setattr(world, name, value)
+            future.result()
+            kinds.append(type(world.broadcast(x)))
+        return kinds
+
+    assert collectives.launch(check, 2, "shm", DEADLINE) == [[np.ndarray] * 2, [torch.Tensor] * 2]
 
 
 def test_an_engine_that_may_want_other_shapes_is_still_offered_them():

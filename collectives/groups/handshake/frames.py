@@ -1,12 +1,12 @@
 """The format of the frame that opens every call: one from each rank, which every rank reads.
 
-    digest (24 bytes) | three lengths | header, if short | payload, if small | scalars, if they fit
+    digest (24 bytes) | three byte counts | header, if short | payload, if small | scalars
 
 The digest names the format and the plan that the rank is ready for. Equal digests say that all
 ranks agree, so a repeated call reads no header. Text that does not fit follows in more exchanges.
 
 A small call has the digest of its kind, whatever its shapes. The ranks then read each other's
-lengths, and all see whether these fit together, so a call with new shapes needs no second frame.
+shapes, and all see whether these fit together, so a call with new shapes needs no second frame.
 """
 
 import hashlib

@@ -44,7 +44,7 @@ class Header(NamedTuple):
     device: Device | None = None  # where it receives, if it gives nothing
     wants_gradient: bool | None = None  # if it gives nothing: whether its x needs a gradient
     out_shape: Shape | None = None  # if `out` is one tensor
-    any_shape: bool = False  # whether all ranks can tell from the lengths that this rank can go on
+    any_shape: bool = False  # whether this rank's checks need only the shapes in the frames
 
 
 class Refusal(NamedTuple):

@@ -49,7 +49,7 @@ Planner: TypeAlias = Callable[[Invocation, Description, Agreement, Sequence[rang
 
 
 class Proposal(NamedTuple):
-    """A plan that this rank is ready for, and how it says so."""
+    """This rank's plan, with the digest and the start of the frame that announce it."""
 
     planned: RankPlan
     agreement: Agreement
@@ -119,9 +119,9 @@ class Handshake:
         texts: list[bytes],
         headers: list[Header],
     ) -> Proposal | None:
-        """The plan for payloads that are all in the frames, if their lengths fit together.
+        """Plan a small call whose payloads are in the frames already; None if the shapes mismatch.
 
-        Every rank decides that alike. Some may have gone on by now, so it is too late to refuse.
+        It cannot refuse, since ranks that replay the call may have returned by now.
         """
         proposal = self._proposals.get((description, *texts))
         if proposal is None or proposal.lengths is None:

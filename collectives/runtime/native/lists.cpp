@@ -78,6 +78,8 @@ class ListKind {
       results[at].at = targets[at].dense.at;
     }
     if (!outs_.empty() && overlap(dense)) return miss(Match::declined);
+    for (size_t at = 0; !outs_.empty() && at < count * leaves; ++at)
+      outs_[at % count].leaves[at / count].announce(targets[at]);
 
     for (size_t leaf = 0; leaf < leaves; ++leaf) {
       const size_t step = same_results_ ? count : 1;  // computed once, and written to all

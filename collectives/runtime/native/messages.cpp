@@ -111,13 +111,13 @@ class MessageReplays : public Kinds<MessageKind> {
       const auto [start, inside] = kind.first_part(shape.dims, bytes);
       const size_t count = boxes_for(bytes - inside);
       if ((kind.met_large = count > boxes_)) return miss(Match::declined);
-      if (out.is_none()) {
-        access.allocate(shape, target);  // which may let another thread run, and take the message
-        opening = idle() ? box(peer, 0) : nullptr;
-        if (!opening || !read_shape(kind, opening, tag, still) || !(still == shape))
-          return miss(Match::declined);
-      }
+      if (out.is_none()) access.allocate(shape, target);
       if (!(target.dense.shape == shape)) return miss(Match::declined);
+      if (!out.is_none()) kind.value.leaves[0].announce(target);
+      // Either may have let another thread run, and take the message.
+      opening = idle() ? box(peer, 0) : nullptr;
+      if (!opening || !read_shape(kind, opening, tag, still) || !(still == shape))
+        return miss(Match::declined);
 
       std::copy_n(opening + start, inside, target.dense.at);
       for (size_t ahead = 1, done = inside; done < bytes; ++ahead, done += box_bytes_) {

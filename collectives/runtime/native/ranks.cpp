@@ -153,7 +153,10 @@ class RankKind {
     for (size_t leaf = 0; leaf < leaves; ++leaf) {
       const Operation fitted = leaf_operation(leaf);
       const Shape shape = fitted.result(senders, rank_);
-      if (fresh) result_.leaves[leaf].allocate(shape, targets[leaf]);
+      if (fresh)
+        result_.leaves[leaf].allocate(shape, targets[leaf]);
+      else
+        (out_is_x_ ? x_ : out_).leaves[leaf].announce(targets[leaf]);
       // In shared memory, a faulty peer could have changed this rank's lengths.
       if (!(targets[leaf].dense.shape == shape)) throw std::runtime_error("a frame has changed");
       fitted.run(senders, rank_, &targets[leaf].dense, 1);

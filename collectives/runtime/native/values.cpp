@@ -79,6 +79,7 @@ Access::Access(nb::handle fields)
       read_(fields.attr("read")),
       write_(fields.attr("write")),
       empty_(fields.attr("empty")),
+      announce_(fields.attr("announce")),
       allocate_(fields.attr("allocate")) {
   if (dims > Shape::kMostDims) throw std::invalid_argument("too many dims");
   const bool arrays = type_.is_none() || type_.is(reinterpret_cast<PyObject*>(&PyArray_Type));
@@ -96,6 +97,7 @@ Match Access::locate(nb::handle value, bool writing, Located& into) const {
     const bool fits = number == 'd' || read_integer(value.ptr(), into.number.integer);
     return fits ? Match::found : Match::declined;
   }
+  into.value = nb::borrow(value);
   const nb::handle function = writing ? write_ : read_;
   if (function.is_none()) {
     const nb::handle dtype = reinterpret_cast<PyObject*>(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(value.ptr())));
@@ -116,6 +118,10 @@ Match Access::locate(nb::handle value, bool writing, Located& into) const {
     }
   }
   return shape.dims != dims ? Match::other_kind : shape.sane() ? Match::found : Match::declined;
+}
+
+void Access::announce(const Located& target) const {
+  if (!announce_.is_none()) invoke(announce_, target.value);
 }
 
 void Access::allocate(const Shape& shape, Located& into) const {

@@ -38,7 +38,7 @@ enum class Match { found, other_kind, declined };
 // A tensor or a Python number, located.
 struct Located {
   Dense dense;
-  nb::object owner, finish;
+  nb::object value, owner, finish;  // the first two keep the memory alive while Python code runs
   union {
     double real;
     std::int64_t integer;
@@ -54,6 +54,8 @@ class Access {
  public:
   explicit Access(nb::handle fields);
   Match locate(nb::handle value, bool writing, Located& into) const;
+  // Called on a tensor that was located for writing, once it is certain to be written.
+  void announce(const Located& target) const;
   // Makes room for a result. `finished` gives it, once it is filled.
   void allocate(const Shape& shape, Located& into) const;
   nb::object finished(Located& result) const;
@@ -64,7 +66,7 @@ class Access {
  private:
   std::size_t pooled_from_;
   mutable std::size_t last_bytes_ = 0;
-  nb::object type_, dtype_, read_, write_, empty_, allocate_;
+  nb::object type_, dtype_, read_, write_, empty_, announce_, allocate_;
 };
 
 // One value, a dict of them, or None.
