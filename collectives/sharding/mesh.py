@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain, groupby, repeat
-from typing import Any, Generic, TypeVar
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -16,32 +16,10 @@ from collectives.groups.group import Group, kept_subgroup
 from collectives.plugins.devices import parse_device
 from collectives.runtime.cache import BoundedCache
 from collectives.sharding.layout import Axes, Grid
-from collectives.sharding.scanner import DIGITS, MOST_AXES, MOST_POSITIONS, Scanner, read_whole
+from collectives.sharding.mesh_text import DEVICE_NAME, NAME, Runs, read_fields, written
+from collectives.sharding.scanner import MOST_AXES, MOST_POSITIONS, Scanner, read_whole
 
-T = TypeVar("T")
-
-_NAME = r"[^\W\d]\w*"
-_DEVICE_NAME = r"[^\s,;*#()\[\]]+"
 _MOST_AXES_IN_USE = 64  # NumPy's limit
-
-
-class _Runs(Generic[T]):
-    """A list as text has it. A few characters can stand for a million entries."""
-
-    def __init__(self) -> None:
-        self.runs: list[tuple[Sequence[T], int]] = []
-        self._length = 0
-
-    def add(self, run: Sequence[T], times: int) -> None:
-        self.runs.append((run, times))
-        self._length += len(run) * times
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[T]:
-        runs = chain.from_iterable(repeat(run, times) for run, times in self.runs)
-        return chain.from_iterable(runs)
 
 
 class Mesh:
@@ -82,7 +60,7 @@ class Mesh:
         names: object,
         group: object,
         ranks: object,
-        devices: list[str] | _Runs[str] | None,
+        devices: list[str] | Runs[str] | None,
     ) -> "Mesh":
         """One whose devices are looked up only when used, so that its text opens anywhere."""
         mesh = cls.__new__(cls)
@@ -128,7 +106,7 @@ class Mesh:
                 self._resolved[position] = parse_device(device)
                 names.append(str(self._resolved[position]))
         for name in dict.fromkeys(names):
-            if not re.fullmatch(_DEVICE_NAME, name):
+            if not re.fullmatch(DEVICE_NAME, name):
                 raise ArgumentError(
                     f"device {names.index(name)} is {name!r}, which does not name one device."
                 )
@@ -243,12 +221,12 @@ class Mesh:
 
     @cached_property
     def _text(self) -> str:
-        return _written(self.shape, self.names, self.ranks, self.devices)
+        return written(self.shape, self.names, self.ranks, self.devices)
 
     @cached_property
     def _title(self) -> str:
         """What all ranks must agree on. Only its own rank need know a position's device."""
-        return _written(self.shape, None, self.ranks, None)
+        return written(self.shape, None, self.ranks, None)
 
     def __repr__(self) -> str:
         return self._text
@@ -275,11 +253,11 @@ def check_mesh(mesh: object) -> Mesh:
     return mesh
 
 
-def _parse_ranks(ranks: object, group: Group | None) -> Sequence[int] | _Runs[int] | None:
+def _parse_ranks(ranks: object, group: Group | None) -> Sequence[int] | Runs[int] | None:
     if ranks is None:
         return None if group is None else range(group.size)
-    parsed: Sequence[int] | _Runs[int]
-    if isinstance(ranks, _Runs):
+    parsed: Sequence[int] | Runs[int]
+    if isinstance(ranks, Runs):
         parsed, runs = ranks, [run for run, _ in ranks.runs]
     else:
         if isinstance(ranks, range) and ranks[MOST_POSITIONS:]:  # before it is written out
@@ -327,80 +305,18 @@ def _parse_names(names: object, axes: int) -> tuple[str, ...] | None:
     if names is None:
         return None
     parsed = (names,) if isinstance(names, str) else tuple(parse_list(names, "names"))
-    if not all(isinstance(name, str) and re.fullmatch(_NAME, name) for name in parsed):
+    if not all(isinstance(name, str) and re.fullmatch(NAME, name) for name in parsed):
         raise UnsupportedError(f"names are {parsed}, but each must be an identifier, like 'tp'.")
     if not len(set(parsed)) == len(parsed) == axes:
         raise ArgumentError(f"names are {parsed}, but the mesh needs {axes} distinct ones.")
     return parsed
 
 
-def _written(
-    shape: Shape,
-    names: Sequence[str] | None,
-    ranks: tuple[int, ...] | None,
-    devices: Sequence[str] | None,
-) -> str:
-    labels = [f"{name}=" for name in names] if names else [""] * len(shape)
-    parts = [", ".join(f"{label}{size}" for label, size in zip(labels, shape))]
-    if ranks is not None:
-        steady = len(ranks) > 2 and ranks == tuple(range(ranks[0], ranks[0] + len(ranks)))
-        parts.append(f"ranks={ranks[0]}..{ranks[-1]}" if steady else f"ranks={_runs(ranks)}")
-    if devices is not None:
-        parts.append(f"devices={_runs(devices)}")
-    return f"Mesh({'; '.join(parts)})"
-
-
-def _runs(values: Sequence[object]) -> str:
-    counted = ((value, len(list(run))) for value, run in groupby(values))
-    return ", ".join(f"{value}*{count}" if count > 1 else str(value) for value, count in counted)
-
-
 def read_mesh(scanner: Scanner, group: Group | None) -> Mesh:
     start = scanner.index
-    scanner.expect("mesh", "a mesh, such as Mesh(dp=2, tp=4)")
-    ranks = devices = None
-    with scanner.brackets():
-        axes = scanner.listed(lambda: _read_axis(scanner), "axes")
-        while scanner.take(";") and not scanner.sees(r"[\])]"):
-            if ranks is None and scanner.take(r"ranks\s*="):
-                ranks = _read_runs(scanner, _read_ranks)
-            elif devices is None and scanner.take(r"devices\s*="):
-                devices = _read_runs(scanner, _read_devices)
-            else:
-                scanner.fail("expected 'ranks=' or 'devices=', each at most once")
+    axes, ranks, devices = read_fields(scanner)
     names = [name for name, _ in axes if name] or None
     with scanner.blaming(start):
         shape = [size for _, size in axes]
         of_one_process = ranks is None and devices is not None
         return Mesh._unresolved(shape, names, None if of_one_process else group, ranks, devices)
-
-
-def _read_axis(scanner: Scanner) -> tuple[str | None, int]:
-    name = scanner.take(_NAME)
-    if name:
-        scanner.expect("=", "'=' and the axis's size")
-    return name, scanner.integer("an axis's size")
-
-
-def _read_ranks(scanner: Scanner) -> Sequence[int]:
-    if many := scanner.take_many(DIGITS):
-        return list(map(int, many))
-    first = scanner.integer("a rank")
-    return range(first, (scanner.integer("the last rank") if scanner.take(r"\.\.") else first) + 1)
-
-
-def _read_devices(scanner: Scanner) -> Sequence[str]:
-    names = scanner.take_many(_DEVICE_NAME) or [scanner.expect(_DEVICE_NAME, "a device's name")]
-    return [name.lower() for name in names]
-
-
-def _read_runs(scanner: Scanner, read: Callable[[Scanner], Sequence[T]]) -> _Runs[T]:
-    values = _Runs[T]()
-    for _ in scanner.entries():
-        start, run = scanner.index, read(scanner)
-        times = scanner.integer("a count") if scanner.take(r"\*") else 1
-        if len(run) * times < 1:
-            scanner.fail("expected one or more positions", start)
-        scanner.check_limit(len(values) + len(run) * times, MOST_POSITIONS, "positions", start)
-        values.add(run, times)
-    return values
