@@ -78,6 +78,7 @@ def test_no_process_grows_by_more_than_64_mib(reports):
     assert max(growth for report in reports for growth in report["growth"]) <= 64 << 20
 
 
+@pytest.mark.soak
 def test_the_script(model, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["weight_sync.py", "--updates", "1"])
     with pytest.raises(SystemExit, match=r"^0$"):

@@ -2,7 +2,8 @@ import pytest
 
 from tests.groups.ranks import Ranks
 
-WAYS = [("threads", "auto"), ("shm", "auto"), ("threads", "one_shot"), ("threads", "two_shot")]
+FORCED = [pytest.param(("threads", a), marks=pytest.mark.soak) for a in ("one_shot", "two_shot")]
+WAYS = [("threads", "auto"), ("shm", "auto"), *FORCED]
 
 
 @pytest.fixture(scope="session", params=WAYS, ids="-".join)

@@ -39,7 +39,7 @@ def test_a_forked_child_can_neither_use_nor_end_its_parents_workers(transport):
     """)
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("transport", ["shm", pytest.param("gloo", marks=pytest.mark.soak)])
 def test_a_ranks_forked_child_does_not_answer_for_it(transport):
     run_python(f"""
         import os, signal, sys, collectives

@@ -47,7 +47,7 @@ def check(y, whole, placements):
         ((2, 3), (5, 1, 7)),
         ((3, 2), (12, 6)),
         ((2, 2), ()),
-        ((2, 2, 2), (5, 3)),
+        pytest.param((2, 2, 2), (5, 3), marks=pytest.mark.soak),
     ],
 )
 def test_every_pair_of_placements(mesh_shape, shape):

@@ -36,7 +36,7 @@ MIXED = ["numpy", "torch:cpu", "jax:cpu:1"]
         ((2, 2), (5, 3), [0, 1, 2, 3]),
         ((2, 2), (1, 3), [0, 0, 1, 1]),
         ((3, 2), (7,), [0, 0, 0, 1, 1, 2]),
-        ((2, 2, 2), (5,), [0, 1, 2, 3, 3, 2, 1, 0]),
+        pytest.param((2, 2, 2), (5,), [0, 1, 2, 3, 3, 2, 1, 0], marks=pytest.mark.soak),
     ],
 )
 def test_every_pair_of_placements(mesh_shape, shape, ranks):
