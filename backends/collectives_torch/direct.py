@@ -19,7 +19,7 @@ def direct_access(dtype: torch.dtype) -> DirectAccess:
     may_be_conjugate = dtype.is_complex
 
     def read(tensor: torch.Tensor) -> Found:
-        if modes.function_modes() or modes.active() or forward_ad._current_level >= 0:
+        if modes.active() or forward_ad._current_level >= 0:
             return None
         if tensor.dtype is not dtype or not tensor.is_cpu:
             return NotImplemented  # type: ignore[no-any-return]

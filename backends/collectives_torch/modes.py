@@ -6,7 +6,6 @@ from contextvars import ContextVar
 
 import torch
 from torch._C import _functorch
-from torch.utils import _python_dispatch
 
 from collectives import UnsupportedError
 
@@ -27,8 +26,8 @@ IN_TRANSFORM = (
 
 def active() -> bool:
     """A quick test for whether there could be an `obstacle`."""
-    anywhere = _python_dispatch._is_in_torch_dispatch_mode  # export's modes are on no stack
-    return bool(anywhere or dispatch_modes() or _tracing() or transformed() or _carried())
+    # export's dispatch modes are on no stack, but come with function modes.
+    return bool(function_modes() or dispatch_modes() or _tracing() or transformed() or _carried())
 
 
 def obstacle() -> str | None:

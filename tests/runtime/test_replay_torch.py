@@ -1,7 +1,10 @@
 """The replay keeps to torch's rules for memory, modes and autograd."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from collectives import Dispatcher, MismatchError, UnsupportedError
 from collectives.runtime import replay
@@ -28,6 +31,18 @@ def test_torch_tensors_that_are_not_plain_memory_are_left_to_python():
     for odd in (freed(), plain.to_sparse(), plain.to("meta")):
         with pytest.raises(UnsupportedError):
             dispatch.all_reduce([plain, odd])
+
+
+def test_a_mode_of_another_thread_does_not_stop_the_replay():
+    dispatch, x = Dispatcher(), torch.ones(2)
+
+    def call():
+        with replayed():
+            dispatch.all_reduce([x, x])
+
+    dispatch.all_reduce([x, x])
+    with ThreadPoolExecutor(1) as thread, FlopCounterMode(display=False):
+        thread.submit(call).result()
 
 
 def test_a_replayed_write_is_seen_by_autograd():
