@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
+# The tests start hundreds of processes, and each would compile what it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 BENCHMARKS ?= lists trees growth scaling small shm network redistribute layers weight_sync
 NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
@@ -33,7 +35,7 @@ install: .venv/.package
 
 .venv/.requirements: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement $<
+	$(BIN)/pip install --quiet --no-compile --requirement $<
 	touch $@
 
 .venv/.package: .venv/.requirements pyproject.toml $(NATIVE)
