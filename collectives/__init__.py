@@ -29,7 +29,7 @@ _HOMES = {
     "plugins.hooks": "hookimpl",
     "plugins.local": "Autograd Local",
     "plugins.registry": "register unregister",
-    "plugins.transport": "Link LinkRunner Meeting Parcels Transport",
+    "plugins.transport": "Link LinkRunner Meeting Parcels SideChannel Transport",
     "groups": "Group",
     "launcher": "Worker Workers connect init launch wrap",
     "sharding": (
@@ -83,6 +83,7 @@ if _typing.TYPE_CHECKING:
     from collectives.plugins.transport import LinkRunner as LinkRunner
     from collectives.plugins.transport import Meeting as Meeting
     from collectives.plugins.transport import Parcels as Parcels
+    from collectives.plugins.transport import SideChannel as SideChannel
     from collectives.plugins.transport import Transport as Transport
     from collectives.runtime.plan import Explanation as Explanation
     from collectives.runtime.plan import Step as Step

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,19 +13,29 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 from numpy.typing import NDArray
 
-from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError, UnsupportedError
+from collectives import (
+    Call,
+    Declined,
+    Link,
+    LinkRunner,
+    Parcels,
+    PeerError,
+    SideChannel,
+    UnsupportedError,
+)
 from collectives_mpi import calls
+from collectives_mpi.side_channel import MpiChannel
 
 # MPI's tags. 0 and 1 are the library's channels.
 _ROLL_CALL, _FAREWELL = 2, 3
-_FAREWELL_BYTES = 1024  # small enough to leave without waiting for its receiver
+_FAREWELL_BYTES = 3072  # small enough to leave without waiting for its receiver
 _FRAMES_BYTES, _LEAST_FRAME_BYTES = 512 << 10, 32 << 10  # of all ranks, and of each
 _PIECE_BYTES = 1 << 20  # so that a piece is still in the cache when it is copied
 _SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.001
 _SETTLE_SECONDS = 1.0  # a farewell may overtake the end of a long message
 
-# Links that are closed, but that MPI may still deliver to.
-_closed: set["MpiLink"] = set()
+# Links and channels that are closed, but that MPI may still deliver to.
+_closed: set["MpiLink | MpiChannel"] = set()
 _forked = False
 
 
@@ -107,12 +117,19 @@ class MpiLink(Link):
             members.Free()
             everyone.Free()
 
+    def open_side_channel(
+        self, deliver: Callable[[bytes], None], timeout: float | None
+    ) -> SideChannel:
+        duplicate, request = self._usable().Idup()
+        self._wait_for_all(request, timeout)
+        return MpiChannel(duplicate, deliver, _closed.add)
+
     def close(self, failure: PeerError | None = None) -> None:
         with self._lock:
             if not self._open or _forked or MPI.Is_finalized():
                 return
             self._open, self._failed = False, failure is not None
-            ranks = failure.ranks[:64] if failure else None
+            ranks = failure.ranks[:128] if failure else None
             text = f"{json.dumps(ranks)}\n{failure}".encode(errors="replace")[:_FAREWELL_BYTES]
             self._unfinished += [self._comm.Isend(text, p, _FAREWELL) for p in self._peers]
         _closed.add(self)
@@ -187,6 +204,8 @@ class MpiLink(Link):
             self._read_farewells()
             clean = [peer for peer, (_, failure) in self._exits.items() if not failure]
             if len(clean) < len(self._peers) or not MPI.Request.Testall(self._unfinished):
+                return False
+            if self._comm.Iprobe():
                 return False
             self._comm.Free()
             return True

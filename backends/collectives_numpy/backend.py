@@ -1,6 +1,7 @@
 """NumPy arrays and scalars."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -49,6 +50,12 @@ class NumpyBackend(Backend):
 
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray | np.generic)
+
+    def save_generators(self) -> Callable[[], None]:
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
+
+    def seed_generators(self, seed: int) -> None:
+        np.random.seed(seed)
 
     def describe(self, tensor: np.ndarray) -> TensorSpec:
         spec = _spec(tensor.shape, tensor.dtype)

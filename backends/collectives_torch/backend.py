@@ -122,6 +122,21 @@ class TorchBackend(Backend):
 
         return same_state
 
+    def save_generators(self) -> Callable[[], None]:
+        with modes.hidden():
+            states = [(generator, generator.get_state()) for generator in _generators()]
+
+        def restore() -> None:
+            with modes.hidden():
+                for generator, state in states:
+                    generator.set_state(state)
+
+        return restore
+
+    def seed_generators(self, seed: int) -> None:
+        for generator in _generators():
+            generator.manual_seed(seed)
+
     def to_host(self, tensor: torch.Tensor) -> np.ndarray:
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
@@ -190,6 +205,10 @@ class TorchBackend(Backend):
     def memory(self, tensor: torch.Tensor) -> Memory | None:
         address, size = tensor.data_ptr(), tensor.itemsize
         return Memory(address, tuple([s * size for s in tensor.stride()])) if address else None
+
+
+def _generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]  # none until CUDA is started
 
 
 def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

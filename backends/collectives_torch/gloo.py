@@ -19,8 +19,9 @@ import torch
 from numpy.typing import NDArray
 from torch.distributed import PrefixStore, Store, Work  # type: ignore[attr-defined]
 
-from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError
+from collectives import Call, Declined, Link, LinkRunner, Parcels, PeerError, SideChannel
 from collectives_torch import gloo_calls
+from collectives_torch.gloo_sockets import Connections, UdpChannel
 from collectives_torch.gloo_start import NotConnected, connected, seconds_to_connect
 from collectives_torch.rendezvous import Gather
 from collectives_torch.waiting import FOREVER, POLL_SECONDS, Collective, Helpers, Wait
@@ -74,6 +75,7 @@ class GlooLink(Link):
         self._unwatched: dict[int, tuple[Work, NDArray[np.uint8]]] = {}
         self._lock, self._hung_up = threading.Lock(), threading.Event()
         self._frame_tensors = [torch.from_numpy(frame) for frame in self._frames]
+        self._connections = Connections()
         self._group: Any = connected(rank, size, gather, device, timeout, check)
         _links.add(self)
         with self.starting():
@@ -82,7 +84,9 @@ class GlooLink(Link):
                 work = self._post("recv", torch.from_numpy(text), peer, _FAREWELL)
                 self._unwatched[peer] = work, text
             # The end that dials is connected at once, even if the other end never gets that far.
-            self.share(1, seconds_to_connect(timeout))
+            seconds = seconds_to_connect(timeout)
+            self.share(1, seconds)
+            self._connections.find(partial(self._gather, range(size), seconds))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -163,6 +167,12 @@ class GlooLink(Link):
         link.store = self.store and PrefixStore(name, self.store)
         return link
 
+    def open_side_channel(
+        self, deliver: Callable[[bytes], None], timeout: float | None
+    ) -> SideChannel:
+        gather = partial(self._gather, range(self.size), seconds_to_connect(timeout))
+        return UdpChannel(self._connections.host, gather, deliver)
+
     def close(self, failure: PeerError | None = None) -> None:
         group, self._group = self._group, None
         if group is None:
@@ -186,6 +196,7 @@ class GlooLink(Link):
         """In a forked child. To use or even free torch's objects would cut the parent's links."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).copy()))
         self._group, self._inherited = None, True
+        self._connections.drop()
 
     def _usable(self) -> Any:
         if (group := self._group) is None:

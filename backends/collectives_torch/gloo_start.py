@@ -13,9 +13,9 @@ from torch.distributed import ProcessGroupGloo, Store  # type: ignore[attr-defin
 
 from collectives import CollectiveError, PeerError
 from collectives_torch.rendezvous import Gather
-from collectives_torch.waiting import supervised
+from collectives_torch.waiting import LONGEST, supervised
 
-_LEAST_SECONDS, _MOST_SECONDS = 10.0, 60.0  # every rank is known to be there by now
+_LEAST_SECONDS = 10.0
 
 
 class NotConnected(PeerError):
@@ -23,7 +23,7 @@ class NotConnected(PeerError):
 
 
 def seconds_to_connect(timeout: float | None) -> float:
-    return min(max(timeout or math.inf, _LEAST_SECONDS), _MOST_SECONDS)
+    return min(max(timeout or math.inf, _LEAST_SECONDS), LONGEST.total_seconds())
 
 
 def connected(

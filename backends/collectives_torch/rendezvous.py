@@ -16,12 +16,12 @@ from typing import Self, TypeAlias
 from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from collectives import ArgumentError, Link, MismatchError, PeerError
-from collectives_torch.waiting import supervised
+from collectives_torch.waiting import LONGEST, supervised
 
 # Takes this rank's text, and gives every rank's. All ranks call it.
 Gather: TypeAlias = Callable[[bytes], list[bytes]]
 
-_REQUEST_TIMEOUT = timedelta(seconds=10)
+_DIAL_TIMEOUT = timedelta(seconds=10)  # of one attempt, of which there are as many as time allows
 _LONGEST_PAUSE, _GRACE_SECONDS = 0.1, 3.0
 _TICKETS, _NOTICE = "collectives/tickets", "collectives/notice"
 
@@ -139,7 +139,7 @@ class RollCall:
             yield
 
 
-def serve(host: str, port: int) -> Store:
+def serve(host: str, port: int, timeout: float | None) -> Store:
     """A store that listens at this address alone. Left to itself, it would listen on all."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -153,16 +153,17 @@ def serve(host: str, port: int) -> Store:
         str(address[0]),
         port,
         is_master=True,
-        timeout=_REQUEST_TIMEOUT,
+        timeout=_store_timeout(timeout),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
 
 
-def serve_as_torch_does(host: str, port: int) -> Store:
+def serve_as_torch_does(host: str, port: int, timeout: float | None) -> Store:
     """On every interface, so that `init_process_group` shares the server, before or after."""
     try:
-        return TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+        limit = _store_timeout(timeout)
+        return TCPStore(host, port, None, True, limit, wait_for_workers=False, multi_tenant=True)
     except DistError as error:
         raise ArgumentError(
             f"rank 0 cannot serve at {host}:{port}: {str(error).splitlines()[0]}. Set MASTER_PORT "
@@ -170,13 +171,20 @@ def serve_as_torch_does(host: str, port: int) -> Store:
         ) from None
 
 
-def dial(host: str, port: int) -> Store:
+def dial(host: str, port: int, timeout: float | None) -> Store:
     try:  # the store's own retries are slow, and fill the log
         with socket.create_connection((host, port), timeout=2) as probe:
             address = probe.getpeername()[0]
     except OSError as error:
         raise OSError(f"nobody answers at {host}:{port} ({error}).") from None
-    return TCPStore(address, port, timeout=_REQUEST_TIMEOUT)
+    store = TCPStore(address, port, timeout=_DIAL_TIMEOUT)
+    store.set_timeout(_store_timeout(timeout))
+    return store
+
+
+def _store_timeout(timeout: float | None) -> timedelta:
+    """No shorter than the user's: NCCL's ranks wait for each other in the store."""
+    return max(_DIAL_TIMEOUT, min(timedelta(seconds=timeout) if timeout else LONGEST, LONGEST))
 
 
 def address_towards(host: str, port: int) -> str:

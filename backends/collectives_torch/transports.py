@@ -30,7 +30,7 @@ class Gloo(Transport):
         from collectives_torch.rendezvous import RollCall, dial, serve
 
         where = meeting.address, meeting.port
-        reach = partial(dial if meeting.rank else serve, *where)
+        reach = partial(dial if meeting.rank else serve, *where, meeting.timeout)
         roll = RollCall(reach, meeting.rank, meeting.size, meeting.timeout)
         if meeting.rank == 0:
             return self._meet(roll, partial(_device, hostname=meeting.address))
@@ -51,7 +51,7 @@ class Gloo(Transport):
 
         where = os.environ["MASTER_ADDR"], port
         serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        reach = partial(serve_as_torch_does if serves else dial, *where)
+        reach = partial(serve_as_torch_does if serves else dial, *where, timeout)
         roll = RollCall(reach, rank, size, timeout)
         link = self._meet(roll, _named_device() or partial(_device_towards, *where))
         if local_rank is not None:

@@ -19,6 +19,7 @@ from torch.distributed import Work
 T = TypeVar("T")
 
 FOREVER = timedelta(days=3650)
+LONGEST = timedelta(days=20)  # for what torch keeps as milliseconds in 32 bits
 POLL_SECONDS = 0.05
 
 

@@ -34,7 +34,11 @@ def gather() -> dict[str, object]:
     return machine() | {
         "backends": [_backend(b) for b in catalog.backends.values() if b.name != PYTHON.backend],
         "engines": list(map(_engine, engines_of(catalog).values())),
-        "transports": [*(transport.name for transport in known_transports()), "threads"],
+        "transports": [
+            *(transport.name for transport in known_transports()),
+            "threads",
+            "simulated",
+        ],
         "plugins": [_plugin(plugin) for plugin in registry.plugins()],
     }
 

@@ -38,6 +38,8 @@ class PluginError(CollectiveError, ValueError):
 class PeerError(CollectiveError, RuntimeError):
     """A rank died, failed or did not come. `ranks` names it."""
 
+    _kind = ""  # "late" or "left", if those ranks may only be passing on another's fault
+
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = tuple(ranks)

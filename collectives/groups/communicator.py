@@ -1,6 +1,7 @@
 """`Communicator`: one rank's state in one group. `Group` is its public face."""
 
 import contextlib
+import hashlib
 import math
 import os
 import threading
@@ -8,16 +9,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from types import MappingProxyType
-from typing import NoReturn, TypeAlias, TypeVar
+from types import MappingProxyType, MethodType
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, PeerError
 from collectives.core.request import Request
 from collectives.core.specs import Device, Tree
+from collectives.groups import blame
 from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
 from collectives.groups.handshake.compare import Agreement
 from collectives.groups.handshake.descriptions import Description, Descriptions
 from collectives.groups.handshake.protocol import Handshake, Proposal, RankPlan, Refused
+from collectives.groups.hangs.recorder import Entry, Recorder, site_of
+from collectives.groups.hangs.status import WORLD
 from collectives.groups.replay import hooks, rank_kind
 from collectives.groups.snapshots import Snapshot
 from collectives.groups.work_queue import WorkQueues
@@ -26,6 +30,7 @@ from collectives.runtime import replay
 from collectives.runtime.invocation import CallOptions, Invocation, parse_options
 from collectives.runtime.replay import Miss
 from collectives.runtime.runner import run
+from collectives.transports.scheduler import HasScheduler, Scheduler
 
 Planner: TypeAlias = Callable[
     ["Communicator", Invocation, Description, Agreement, Sequence[range], bool], RankPlan
@@ -53,7 +58,7 @@ class Communicator:
     """A link, with its timeout, its queues of calls and its failure state.
 
     Once it has `ended`, by a failure or by `close`, the link is closed and every call raises.
-    `ranks` are the world ranks of its positions.
+    `ranks` are the world ranks of its positions, and `key` names it alike on all of them.
     """
 
     def __init__(
@@ -62,36 +67,67 @@ class Communicator:
         transport: str,
         timeout: float | None,
         planner: Planner,
-        parent: "tuple[Communicator, tuple[int, ...]] | None" = None,
+        recorder: Recorder,
+        parent: "tuple[Communicator, tuple[int, ...], str] | None" = None,
     ) -> None:
         self.link, self.transport, self.timeout = link, transport, timeout
         self.world: Communicator = parent[0].world if parent else self
         self.ranks = parent[1] if parent else tuple(range(link.size))
+        self.key = parent[2] if parent else WORLD
         self.algorithm: AlgorithmName = parent[0].algorithm if parent else _default_algorithm()
         self.device = Device("numpy")
         """Where received values land by default. Only the world's counts."""
-        self.queues = WorkQueues()
+        self.recorder = recorder
+        self.begin = MethodType(self.recorder.begin, self)
+        """Notes a call in the recorder, by its operation and any peers."""
+        scheduler = link.scheduler if isinstance(link, HasScheduler) else Scheduler()
+        self.queues = WorkQueues(scheduler, self.recorder)
+        self.in_flight = self.queues.in_flight
         self.counts: Counter[object] = Counter()
         """Of other things that all ranks number alike, such as their subgroups."""
         self.ended = False
         self._planner, self._handshake = planner, Handshake(link, partial(planner, self))
         self._describe = Descriptions(link.rank, link.size).describe
-        self._replays = replay.native and replay.native.RankReplays(link.size, link.frame_bytes)
-        self._calls = 0  # that were not replayed
+        native = None if self.recorder.checks_sites else replay.native  # a replay tells no site
+        self._replays: Any = native and native.RankReplays(link.size, link.frame_bytes)
+        self._calls = 0  # that Python began
         self._subgroups: list[Communicator] = []
         self._failure: PeerError | None = None
         self._lock = threading.Lock()
+        self.recorder.add(self)
 
-    def call(self, parse: Callable[[], CallOptions], x: Tree = None, out: Tree = None) -> Tree:
+    @property
+    def sequence(self) -> int:
+        """The number of collectives that this rank has begun."""
+        return self._calls + (self._replays.count if self._replays else 0)
+
+    def call(
+        self,
+        name: str,
+        parse: Callable[[], CallOptions],
+        x: Tree = None,
+        out: Tree = None,
+        blocking: bool = True,
+    ) -> Tree:
         """Make a collective call, after those that are queued."""
-        return self.queues.collectives.run(self.call_in_turn, parse, x, out, True)
+        entry = self.begin(name)
+        parse = self._with_site(parse, entry)
+        return self.queues.collectives.run(entry, self.call_in_turn, parse, x, out, blocking)
+
+    def _with_site(
+        self, parse: Callable[[], CallOptions], entry: Entry
+    ) -> Callable[[], CallOptions]:
+        if not self.recorder.checks_sites:
+            return parse
+        return lambda: parse()._replace(site=site_of(entry))
 
     def entry(self) -> Callable[..., Tree]:
         """What the public methods call: the replay, which falls back to `operate`; or that."""
         if not self._replays:
             return partial(self.operate, None)
+        python = self.operate, self._replay_failed, self, self.begin
         entry: Callable[..., Tree] = self._replays.in_front_of(
-            hooks(self._replays, self.operate, self._replay_failed, self, self.queues, self.link)
+            hooks(self._replays, *python, self.queues, self.link)
         )
         return entry
 
@@ -105,9 +141,10 @@ class Communicator:
         **arguments: object,
     ) -> Tree:
         """Make or start a public collective that was not replayed."""
-        queue, parse = self.queues.collectives, partial(parse_options, operation, arguments)
+        queue, entry = self.queues.collectives, self.begin(operation)
+        parse = self._with_site(partial(parse_options, operation, arguments), entry)
         if miss is not _SHARED and not async_op:
-            return queue.run(self.call_in_turn, parse, x, out, True, miss, arguments)
+            return queue.run(entry, self.call_in_turn, parse, x, out, True, miss, arguments)
         if not async_op:  # the replay holds the turn
             return self.call_in_turn(parse, x, out, True, miss, arguments)
         try:
@@ -115,14 +152,14 @@ class Communicator:
             later = held.parsed(parse, check=miss is not Miss.SHARED)
             issued = held.x, held.out, False, miss, arguments, (self.world.device, self.algorithm)
             call = partial(self.call_in_turn, later, *issued)
-            return queue.submit(operation, lambda: held.finish(call()))
+            return queue.submit(entry, lambda: held.finish(call()))
         except BaseException as error:  # an interrupt, which may have come after a frame was shared
             self.abort(error)
             raise
 
     def _replay_failed(self, error: BaseException) -> None:
-        self.queues.heard_of_failure |= isinstance(error, PeerError)
         self.abort(error)
+        self.queues.hear(error)
 
     def call_in_turn(
         self,
@@ -144,7 +181,7 @@ class Communicator:
             raise self.refusal()
         replays = self._replays
         device, algorithm = settings or (self.world.device, self.algorithm)
-        self._calls += 1
+        self._calls += miss is not _SHARED
         invocation, shared = None, ()
         try:
             if miss is _SHARED:
@@ -157,10 +194,7 @@ class Communicator:
                 if shared:
                     raise
                 self._handshake.refuse(error, self.timeout)
-            invocation.blocking, invocation.sequence = (
-                blocking,
-                self._calls + (replays.count if replays else 0),
-            )
+            invocation.blocking, invocation.sequence = blocking, self.sequence
             invocation.timeout, invocation.frames = self.timeout, shared
             proposal = self._handshake.open(invocation, description, scalars)
             plan, _, _, _, sizes = proposal.planned
@@ -227,7 +261,9 @@ class Communicator:
         def parse() -> CallOptions:
             return CallOptions(Request(name), integers=tuple(values()))
 
-        return list(self.call_in_turn(parse, None, None, True) if in_turn else self.call(parse))
+        if in_turn:
+            return list(self.call_in_turn(parse, None, None, True))
+        return list(self.call(name, parse))
 
     def fail_call(self, error: Exception) -> NoReturn:
         """Raise `error` here, and on the ranks that are entering a collective."""
@@ -235,7 +271,7 @@ class Communicator:
         def parse() -> NoReturn:
             raise error
 
-        self.call(parse)
+        self.call("a refused call", parse)
         raise error
 
     def count(self, what: object) -> int:
@@ -246,36 +282,20 @@ class Communicator:
         """A new communicator among these positions. They all call this, and no other rank does."""
         name = f"{'-'.join(map(str, positions))}.{self.count(positions)}"
         make = partial(self.link.subgroup, positions, name, self.timeout)
-        link = self.queues.collectives.run(self.guarded, make)
+        entry = self.begin("new_group", tuple(each for each in positions if each != self.link.rank))
+        link = self.queues.collectives.run(entry, self.guarded, make, False)
+        key = hashlib.blake2b(f"{self.key}/{name}".encode(), digest_size=8).hexdigest()
         ranks, world = tuple(self.ranks[position] for position in positions), self.world
-        made = Communicator(link, self.transport, self.timeout, self._planner, (self, ranks))
+        parent = self, ranks, key
+        made = Communicator(
+            link, self.transport, self.timeout, self._planner, self.recorder, parent
+        )
         world._subgroups = [*(each for each in world._subgroups if not each.ended), made]
         return made
 
-    @property
-    def all_ended(self) -> bool:
-        """Whether its subgroups have ended too."""
-        return all(each.ended for each in [self, *self._subgroups])
-
-    def leave(self, cause: BaseException | None) -> list[BaseException]:
-        """Close it and its subgroups; without a `cause`, after their non-blocking calls.
-
-        Returns the errors of those calls that would be news to the caller.
-        """
-        leaving, unheard = [*self._subgroups, self], []
-        try:
-            for each in leaving if cause is None else ():
-                each.queues.drain()
-        finally:
-            for each in leaving:
-                each.close(cause)
-        echoes = PeerError if any(each.queues.heard_of_failure for each in leaving) else ()
-        for each in leaving:
-            each.queues.close()
-            unheard += [
-                error for error in each.queues.take_errors() if not isinstance(error, echoes)
-            ]
-        return unheard
+    def with_subgroups(self) -> "list[Communicator]":
+        """Those that close with it, and then itself."""
+        return [*self._subgroups, self]
 
     def refusal(self) -> CollectiveError:
         """Why no call can be made any more."""
@@ -283,49 +303,64 @@ class Communicator:
             return ArgumentError("the group is closed.")
         return PeerError(f"the group failed earlier: {self._failure}", self._failure.ranks)
 
-    def guarded(self, work: Callable[[], T]) -> T:
+    def guarded(self, work: Callable[[], T], collective: bool = True) -> T:
         """Do work on the link. Any error aborts the communicator, since the work cannot resume."""
         if self.ended:
             raise self.refusal()
         try:
             return work()
         except BaseException as error:
-            self.abort(error)
+            self.abort(error, collective)
             raise
 
-    def abort(self, error: BaseException) -> None:
-        """End the communicator, since `error` left the ranks out of step."""
-        if isinstance(error, PeerError):
-            self._end(PeerError(str(error), error.ranks))
-            # If a call on another thread failed first, this one has met only the closed link.
-            first = self._failure or self._in_world(error)
-            error.args, error.ranks = first.args, first.ranks
-        else:
-            self.close(error)
+    def abort(self, error: BaseException, collective: bool = True) -> None:
+        """End the communicator, since `error` left the ranks out of step.
+
+        A link's `PeerError` is rewritten to what the program should hear.
+        """
+        if not isinstance(error, PeerError):
+            return self.close(error)
+        failure = blame.in_world_ranks(error, self.ranks)
+        try:
+            if not self.ended:
+                failure = self.explain(error, collective)
+        finally:
+            self._end(failure)
+        # If a call on another thread failed first, this one has met only the closed link.
+        first = self._failure or failure
+        error.args, error.ranks, error._kind = first.args, first.ranks, ""
+        return None
+
+    def explain(self, error: PeerError, collective: bool) -> PeerError:
+        """A link's error in world ranks, followed to its root cause as far as peers can tell."""
+        plain = blame.in_world_ranks(error, self.ranks)
+        if error._kind == "late":
+            seconds = None if self.queues.scheduler.takes_turns else self.timeout
+            group = self if collective else None
+            return self.recorder.explain_timeout(group, plain.ranks, seconds) or plain
+        plain._kind = error._kind
+        return self.recorder.explain_departure(plain) if error._kind == "left" else plain
 
     def close(self, cause: BaseException | None = None) -> None:
         """`cause` is what made this rank leave. Any ranks that it names are world ranks."""
         if cause is None:
             return self._end(None)
-        rank = self.link.rank
-        blamed = cause.ranks if isinstance(cause, PeerError) else ()
-        culprits = [self.ranks.index(each) for each in blamed if each in self.ranks]
+        rank = self.ranks[self.link.rank]
+        blamed = (each.ranks for each in (cause, cause.__cause__) if isinstance(each, PeerError))
         text = f"rank {rank} failed with {type(cause).__name__}: {cause}".removesuffix(": ")
-        return self._end(PeerError(text, culprits or [rank]))
-
-    def _in_world(self, error: PeerError) -> PeerError:
-        """A link's error names positions in the group, and its caller's world ranks."""
-        if self.ranks == tuple(range(len(self.ranks))):
-            return error
-        ranks = [self.ranks[rank] for rank in error.ranks if 0 <= rank < len(self.ranks)]
-        return PeerError(f"{error} This group holds world ranks {list(self.ranks)}.", ranks)
+        size = len(self.world.ranks)  # the error may be another world's
+        return self._end(PeerError(text, [r for r in next(blamed, ()) if r < size] or [rank]))
 
     def _end(self, failure: PeerError | None) -> None:
         with self._lock:
             if self.ended:
                 return
-            self._failure = failure and self._in_world(failure)
-            self.ended = True
+            self._failure, self.ended = failure, True
         if self._replays:
             self._replays.forget()
-        self.link.close(failure)
+        try:
+            if failure:
+                self.recorder.note_failure(failure)
+            self.link.close(failure and blame.for_peers(failure, self.ranks, self.link.rank))
+        finally:
+            self.recorder.remove(self)

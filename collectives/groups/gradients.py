@@ -20,6 +20,7 @@ from collectives.plugins.registry import registry
 from collectives.runtime.autograd import NONLINEAR, Backward, adjoint_request, member_gradient
 from collectives.runtime.invocation import CallOptions, Invocation, describe_one, refuse_traced
 
+_BACKWARD = "backward"
 _WAY_OUT = "Use x.detach() or torch.no_grad() on every rank if no gradient is wanted."
 
 
@@ -88,7 +89,7 @@ class RankGradients:
         dtypes = [leaf.dtype for leaf in self._leaves if leaf.op in NONLINEAR]
         gather = CallOptions(Request("all_gather", stack=True), backward_of=number)
         own = list(map(local.cast, saved, dtypes))
-        members = iter(self._communicator.call(lambda: gather, own) if own else ())
+        members = iter(self._communicator.call(_BACKWARD, lambda: gather, own) if own else ())
         inputs: list[Tensor | None] = []
         for leaf, spec, gradient in zip(self._leaves, self._specs, received):
             partial = None
@@ -132,8 +133,8 @@ class RankGradients:
 
 def _call_on(communicator: Communicator, options: CallOptions, xs: list[Tensor]) -> list[Tensor]:
     if len(xs) == 1:  # a plain tensor is quicker than a tree
-        return [communicator.call(lambda: options, xs[0])]
-    return communicator.call(lambda: options, xs) or [None] * len(xs)
+        return [communicator.call(_BACKWARD, lambda: options, xs[0])]
+    return communicator.call(_BACKWARD, lambda: options, xs) or [None] * len(xs)
 
 
 def replicate(communicator: Communicator, x: Tree) -> Tree:
@@ -164,7 +165,11 @@ def _replicate(
     def backward(gradients: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
         if keys == [None]:
             return _call_on(communicator, options, gradients)
-        return list(communicator.call(lambda: options, OrderedDict(zip(keys, gradients))).values())
+        return list(
+            communicator.call(
+                _BACKWARD, lambda: options, OrderedDict(zip(keys, gradients))
+            ).values()
+        )
 
     attached = autograd.attach(
         [tensors[place] for place in places],

@@ -13,6 +13,9 @@ from collectives.groups import gradients
 from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
 from collectives.groups.communicator import DEFAULT_TIMEOUT, Communicator, parse_timeout
 from collectives.groups.handshake.compare import require_equal
+from collectives.groups.hangs.recorder import Recorder
+from collectives.groups.hangs.switches import check_call_sites
+from collectives.groups.leaving import leave
 from collectives.groups.messages import Messages
 from collectives.groups.operations import Explaining, Operations
 from collectives.groups.planner import plan_call
@@ -46,11 +49,14 @@ class Group(Operations):
     """
 
     def __init__(self, link: Link, transport: str, timeout: float | None = DEFAULT_TIMEOUT) -> None:
-        self._adopt(Communicator(link, transport, parse_timeout(timeout), plan_call))
+        timeout, recorder = parse_timeout(timeout), Recorder(link, check_call_sites())
+        communicator = Communicator(link, transport, timeout, plan_call, recorder)
+        communicator.guarded(lambda: recorder.open(link, timeout))
+        self._adopt(communicator)
 
     def _adopt(self, communicator: Communicator) -> Self:
         self._communicator, self._messages = communicator, Messages(communicator)
-        self._call = communicator.entry()
+        self._call, self._begin = communicator.entry(), communicator.begin
         self._kept: dict[tuple[int, ...], Group] = {}
         return self
 
@@ -189,13 +195,15 @@ class Group(Operations):
         """
         miss = None if async_op else self._messages.replay_send(x, dst, tag)
         if not async_op and type(miss) is not Miss:
+            self._begin("send", (dst,))
             return None
         dst, tag = self._peer(dst, "dst"), _tag(tag)
+        entry = self._begin("send", (dst,))
         queue, send = self._communicator.queues.to(dst), self._messages.send
         if not async_op:
-            return queue.run(send, x, dst, tag, None, miss is Miss.UNKNOWN)
+            return queue.run(entry, send, x, dst, tag, None, miss is Miss.UNKNOWN)
         held = Snapshot(x, None)
-        return queue.submit("send", lambda: held.finish(send(held.x, dst, tag, held.check)))
+        return queue.submit(entry, lambda: held.finish(send(held.x, dst, tag, held.check)))
 
     @overload
     def recv(
@@ -243,14 +251,16 @@ class Group(Operations):
         """
         miss = None if async_op or device is not None else self._messages.replay_recv(out, src, tag)
         if miss is not None and type(miss) is not Miss:
+            self._begin("recv", (src,))
             return miss
         src, tag = self._peer(src, "src"), _tag(tag)
-        queue, recv = self._communicator.queues.coming_from(src, tag), self._messages.recv
+        entry = self._begin("recv", (src,))
+        queue, recv = self._messages.queue_from(src, tag), self._messages.recv
         onto = None if device is None else parse_device(device)
         if not async_op:
-            return queue.run(recv, src, tag, onto, out, miss is Miss.UNKNOWN)
+            return queue.run(entry, recv, src, tag, onto, out, False, miss is Miss.UNKNOWN)
         held = Snapshot(None, out)
-        return queue.submit("recv", lambda: held.finish(recv(src, tag, onto, held.out)))
+        return queue.submit(entry, lambda: held.finish(recv(src, tag, onto, held.out, True)))
 
     def _peer(self, value: object, name: str) -> int:
         peer = parse_int(value, name)
@@ -341,7 +351,9 @@ class Group(Operations):
     def close(self) -> None:
         """Finish this rank's non-blocking calls and leave. The world takes its subgroups along.
 
-        It raises as `synchronize` does. A rank that still counts on this one gets a `PeerError`.
+        A posted receive that nothing matches is given up: at once if its peer is leaving too, and
+        else after three seconds. Otherwise it raises as `synchronize` does. A rank that still
+        counts on this one gets a `PeerError`.
         """
         self.__exit__(None, None, None)
 
@@ -351,9 +363,18 @@ class Group(Operations):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
-        unheard = self._communicator.leave(error)
+        unheard = leave(self._communicator, error)
         if error is None:
             _raise_first(unheard)
+
+
+def provisional(link: Link, transport: str, timeout: float | None) -> Group:
+    """A world for the votes of ranks that are meeting, after which another may take its link.
+
+    It opens no side channel, and compares no call sites, since the ranks may be other programs.
+    """
+    recorder = Recorder(link, checks_sites=False)
+    return Group.__new__(Group)._adopt(Communicator(link, transport, timeout, plan_call, recorder))
 
 
 def communicator_of(group: Group) -> Communicator:

@@ -6,8 +6,9 @@ The text and the first small leaves travel in one piece, and the other leaves fo
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from collectives.groups.handshake.scalars import numbers_among
 from collectives.runtime.buckets import BYTE, SMALL_ARRAY, FlatBuffer, batches
 from collectives.runtime.cache import BoundedCache
 from collectives.transports.wire import MAGIC, reading
+
+T = TypeVar("T")
 
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sqIIQ")  # format, tag; bytes of header, scalars, leaves
 TAG_AT, PACKED_AT = len(MAGIC), _PREFIX.size - 8
@@ -85,7 +88,14 @@ def post(
         for batch in others:
             send(FlatBuffer([arrays[i] for i in batch]).packed())
 
-    communicator.guarded(send_all)
+    communicator.guarded(send_all, collective=False)
+
+
+def post_end(communicator: Communicator, peer: int) -> None:
+    """Say that no more messages will follow, by one with no header."""
+    body = np.zeros(FIRST_BYTES, BYTE)
+    body.data[: len(MAGIC)] = MAGIC
+    communicator.link.exchange([(peer, body)], (), communicator.timeout, 1)
 
 
 @dataclass(eq=False, slots=True)
@@ -119,27 +129,64 @@ class Inbox:
     def __init__(self, communicator: Communicator, peer: int, held: Held) -> None:
         self._communicator, self._peer, self._held = communicator, peer, held
         self._contents: BoundedCache[tuple[Header | Refusal, Packing]] = BoundedCache(64)
-        self._changed = threading.Condition()
-        self._wanted: set[int] = set()
+        self.changed = communicator.queues.scheduler.condition()
+        self.posted: Collection[int] = ()
+        """The tags of the non-blocking receives that wait for a message."""
+        self.reader: threading.Thread | None = None
+        """The thread that is waiting on the link for the next message."""
+        self._wanted: set[int] = set()  # the tags of the other receives
         self._link_free = True
+        self._peer_is_done = False
+        self._failures: list[Exception] = []  # met on behalf of a posted receive
 
-    def receive(self, tag: int, bind: Bind) -> Tree:
+    def holds(self, tag: int) -> bool:
+        return (self._peer, tag) in self._held
+
+    def is_decided(self, tag: int) -> bool:
+        """Whether a receive would get its message or its error with no wait for the peer."""
+        return self.holds(tag) or self._peer_is_done or self._communicator.ended
+
+    def receive(self, tag: int, bind: Bind, posted: bool) -> Tree:
         """The oldest message with this tag. If `bind` raises, the message stays for another try."""
-        try:
-            outcome = self._communicator.guarded(lambda: self._receive(tag, bind))
-        except BaseException:
-            with self._changed:
-                self._changed.notify_all()
-            raise
+        if posted and self._failures:
+            raise self._failures.pop()
+        outcome = self._guarded(lambda: self._receive(tag, bind, posted))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome()
 
-    def _receive(self, tag: int, bind: Bind) -> Exception | Callable[[], Tree]:
+    def await_posted(self) -> int | None:
+        """A tag of `posted` that is decided, or None after a message with another."""
+        try:
+            if not self._communicator.ended:
+                self._guarded(lambda: self._advance(self.posted))
+        except Exception as error:
+            self._failures.append(error)
+        with self.changed:
+            return next(filter(self.is_decided, self.posted), None)
+
+    def _guarded(self, work: Callable[[], T]) -> T:
+        try:
+            return self._communicator.guarded(work, collective=False)
+        except BaseException:
+            with self.changed:
+                self.changed.notify_all()
+            raise
+
+    def _receive(self, tag: int, bind: Bind, posted: bool) -> Exception | Callable[[], Tree]:
         """An error that leaves the ranks in step is returned."""
-        message = self._await(tag)
-        if message is None:
-            return self._communicator.refusal()
+        communicator = self._communicator
+        self._wanted.add(tag)
+        while not self.is_decided(tag):
+            self._advance([tag])
+        self._wanted.discard(tag)
+        if communicator.ended and not self.holds(tag):
+            return communicator.refusal()
+        if not self.holds(tag):
+            if posted:  # the program may have no more use for it, so the group goes on
+                return communicator.explain(communicator.link.departed([self._peer]), False)
+            raise communicator.link.departed([self._peer])
+        message = self._held[self._peer, tag][0]
         if isinstance(message.header, Refusal):
             self._remove(message)
             return message.header.error(self._peer)
@@ -163,38 +210,39 @@ class Inbox:
         self._remove(message)
         return finish
 
-    def _await(self, tag: int) -> Message | None:
-        while True:
-            with self._changed:
-                while (self._peer, tag) not in self._held:
-                    if self._communicator.ended:
-                        return None
-                    self._wanted.add(tag)
-                    if self._link_free:
-                        break
-                    self._changed.wait()  # whoever has the link has a deadline
-                else:
-                    return self._held[self._peer, tag][0]
-                self._link_free = False
-            message = self._read()
-            if message.tag not in self._wanted:
+    def _advance(self, tags: Collection[int]) -> None:
+        """Read the next message, unless one of these tags is decided first."""
+
+        def decided() -> bool:
+            return not tags or any(map(self.is_decided, tags))
+
+        with self.changed:
+            while not self.changed.wait_for(lambda: self._link_free or decided()):
+                pass  # whoever has the link has a deadline
+            if decided():
+                return
+            self._link_free, self.reader = False, threading.current_thread()
+        if message := self._read():
+            expected = message.tag in self._wanted or message.tag in self.posted
+            if not expected or self.holds(message.tag):
                 self._set_aside(message)
-            with self._changed:
-                self._wanted.discard(message.tag)
+        with self.changed:
+            if message:
                 self._held.setdefault((self._peer, message.tag), deque()).append(message)
-                self._link_free = not message.pending
-                self._changed.notify_all()
+            self._peer_is_done = message is None
+            self._link_free, self.reader = not (message and message.pending), None
+            self.changed.notify_all()
 
     def _remove(self, message: Message) -> None:
-        with self._changed:
+        with self.changed:
             self._held[self._peer, message.tag].popleft()
             if not self._held[self._peer, message.tag]:
                 del self._held[self._peer, message.tag]
 
     def _free_link(self) -> None:
-        with self._changed:
+        with self.changed:
             self._link_free = True
-            self._changed.notify_all()
+            self.changed.notify_all()
 
     def _set_aside(self, message: Message) -> None:
         for nbytes in message.packing.nbytes[len(message.arrived) :]:
@@ -204,12 +252,20 @@ class Inbox:
     def _fill(self, array: Array) -> None:
         self._communicator.link.exchange((), [(self._peer, array)], self._communicator.timeout, 1)
 
-    def _read(self) -> Message:
+    def _read(self) -> Message | None:
+        """The start of the next message, or None if the peer will send no more."""
         body, peer = np.empty(FIRST_BYTES, BYTE), self._peer
-        self._fill(body)
+        try:
+            self._fill(body)
+        except PeerError as error:
+            if error._kind == "left" and error.ranks == (peer,):
+                return None
+            raise
         magic, tag, header_bytes, scalar_bytes, nbytes = _PREFIX.unpack_from(body.data)
         if magic != MAGIC or header_bytes + scalar_bytes > MOST_TEXT or nbytes > _MOST_PACKED:
             raise PeerError(f"rank {peer} sent a message of another format or version.", [peer])
+        if not header_bytes:
+            return None
         scalars_at = _PREFIX.size + header_bytes
         start = scalars_at + scalar_bytes
         if start + nbytes > FIRST_BYTES:

@@ -18,7 +18,9 @@ from collectives.groups.handshake.descriptions import Description, Descriptions
 from collectives.groups.handshake.frames import check_length
 from collectives.groups.handshake.headers import Header, write_refusal
 from collectives.groups.inbox import Held, Inbox, Message, Packing, post
+from collectives.groups.receives import Matcher, ReceiveQueue
 from collectives.groups.results import Results
+from collectives.groups.work_queue import WorkQueue
 from collectives.plugins.registry import registry
 from collectives.runtime import replay
 from collectives.runtime.buckets import SMALL_ARRAY
@@ -134,7 +136,7 @@ class Messages:
         self._describe = Descriptions(communicator.link.rank, communicator.link.size).describe
         self._send_plans: BoundedCache[_SendPlan] = BoundedCache()
         self._recv_plans: BoundedCache[_RecvPlan] = BoundedCache()
-        self._inboxes: dict[int, Inbox] = {}
+        self._matchers: dict[int, Matcher] = {}
         self._held: Held = {}
         self._sends = self._recvs = None
         self._ring_bytes = 0
@@ -192,8 +194,18 @@ class Messages:
 
         return tell
 
+    def queue_from(self, peer: int, tag: int) -> WorkQueue:
+        communicator = self._communicator
+
+        def make() -> ReceiveQueue:
+            if peer not in self._matchers:
+                self._matchers[peer] = Matcher(communicator, Inbox(communicator, peer, self._held))
+            return ReceiveQueue(communicator, self._matchers[peer], tag)
+
+        return communicator.queues.named((peer, tag), make)
+
     def recv(
-        self, peer: int, tag: int, device: Device | None, out: Tree, new: bool = False
+        self, peer: int, tag: int, device: Device | None, out: Tree, posted: bool, new: bool = False
     ) -> Tree:
         options = _RECV._replace(device=device) if device else _RECV
         invocation, description = self._describe(
@@ -208,11 +220,7 @@ class Messages:
                 self._recv_plans.put(key, plan, weight=1 + len(header.specs))
             return plan.bind(invocation, message)
 
-        source = self._inboxes.get(peer)
-        source = source or self._inboxes.setdefault(
-            peer, Inbox(self._communicator, peer, self._held)
-        )
-        result = source.receive(tag, bind)
+        result = self._matchers[peer].inbox.receive(tag, bind, posted)
         if plan and active_traces.get():
             self._record(invocation, plan.layout.targets)
         if new and plan and plan.plain and plan.layout.targets[0].nbytes < self._ring_bytes // 2:

@@ -624,5 +624,4 @@ class Explaining(Operations):
         def parse() -> CallOptions:
             return parse_options(operation, arguments)._replace(explain=True)
 
-        queue, call = self._communicator.queues.collectives, self._communicator.call_in_turn
-        return queue.run(call, parse, x, out, not async_op)
+        return self._communicator.call("explain", parse, x, out, not async_op)

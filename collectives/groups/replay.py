@@ -166,6 +166,7 @@ class Hooks(NamedTuple):
     abort: Callable[[BaseException], None]
     communicator: object  # for its `timeout`
     queue: WorkQueue
+    begin: Callable[[str], object]
     inside: set[int]
     acquire: Callable[[bool], bool]
     release: Callable[[], None]
@@ -180,11 +181,12 @@ def hooks(
     python: Callable[..., Tree],
     abort: Callable[[BaseException], None],
     communicator: object,
+    begin: Callable[[str], object],
     queues: WorkQueues,
     link: Link,
 ) -> Hooks:
     queue = queues.collectives
-    turn = queue, queues.inside, queue.turn.acquire, queue.turn.release, queue.finished
+    turn = queue, begin, queues.inside, queue.turn.acquire, queue.turn.release, queue.finished
     if isinstance(link, HasRounds):
         return Hooks(replays, python, abort, communicator, *turn, *link.rounds())
     return Hooks(replays, python, abort, communicator, *turn, link.frame, link.share, None)

@@ -3,21 +3,22 @@
 import contextvars
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from time import perf_counter
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError, add_context
 from collectives.core.specs import Tree
+from collectives.groups.futures import CallFuture
+from collectives.groups.hangs.recorder import Entry, Recorder
 from collectives.plugins.registry import registry
+from collectives.transports.scheduler import Scheduler
 
 T = TypeVar("T")
 
-# Before a queue's thread ends; the next call starts another. A tag may well be used only once.
-_IDLE_SECONDS, _TAG_IDLE_SECONDS = 1.0, 0.01
+_IDLE_SECONDS = 1.0  # before a queue's thread ends; the next call starts another
 _JOIN_SECONDS = 1.0
 # How long a small non-blocking call waits for its peers before it goes to the queue's thread, which
 # costs more than a short wait. The long one is for a caller that asks for each result at once.
@@ -30,79 +31,82 @@ class WorkQueues:
     A call waits only for those before it in its queue.
     """
 
-    def __init__(self) -> None:
-        self.collectives = WorkQueue(self, _IDLE_SECONDS)
+    def __init__(self, scheduler: Scheduler, recorder: Recorder) -> None:
+        self.scheduler, self._recorder = scheduler, recorder
+        self.collectives = WorkQueue(self)
         self.inside: set[int] = set()  # the threads that are in a call
         self.heard_of_failure = False
-        self.unheard: dict[Future[Tree], None] = {}  # running, or failed with nobody looking
-        self.unawaited: set[Future[Tree]] = set()  # of `run_after_current`
+        self.unheard: dict[CallFuture, None] = {}  # running, or failed with nobody looking
+        self.unawaited: set[CallFuture] = set()  # of `run_after_current`
+        self.closers: list[Callable[[], None]] = []  # of threads that queues share
         self._of_messages: WeakValueDictionary[object, WorkQueue] = WeakValueDictionary()
         self._lock = threading.RLock()
 
     def to(self, peer: int) -> "WorkQueue":
-        return self._queue(peer, _IDLE_SECONDS)
+        return self.named(peer, lambda: WorkQueue(self))
 
-    def coming_from(self, peer: int, tag: int) -> "WorkQueue":
-        return self._queue((peer, tag), _TAG_IDLE_SECONDS)
-
-    def _queue(self, key: object, idle: float) -> "WorkQueue":
+    def named(self, key: object, make: Callable[[], "WorkQueue"]) -> "WorkQueue":
+        """A queue of messages, which lasts as long as it is in use."""
         with self._lock:
-            return self._of_messages.get(key) or self._of_messages.setdefault(
-                key, WorkQueue(self, idle)
-            )
+            return self._of_messages.get(key) or self._of_messages.setdefault(key, make())
 
-    def drain(self) -> None:
+    def hear(self, error: BaseException | None) -> None:
+        """Note an error that has reached the program."""
+        if isinstance(error, PeerError):
+            self.heard_of_failure = True
+            self._recorder.note_failure(error)
+
+    def pending(self) -> list[CallFuture]:
+        return [future for future in list(self.unheard) if not future.finished()]
+
+    def in_flight(self) -> Iterator[tuple[Entry, bool]]:
+        """The call at the head of each queue, and whether the program waits for it."""
+        for each in self._all():
+            if entry := each.blocking:
+                yield entry, True
+        pending = self.pending()
+        awaited = {future.queue for future in pending if future.awaited}
+        for its_queue, head in {future.queue: future for future in reversed(pending)}.items():
+            if head.entry:
+                yield head.entry, its_queue in awaited
+
+    def drain(self, chosen: Callable[[CallFuture], bool] = lambda future: True) -> None:
         """Wait for the calls that were submitted so far."""
         for each in self._all():
             each.catch_up()
-        wait(list(self.unheard))
+        wait([future for future in list(self.unheard) if chosen(future)])
 
     def take_errors(self) -> list[BaseException]:
         """Those of finished calls that nobody has looked at, the oldest first."""
-        errors = (future.exception() for future in list(self.unheard) if future.done())
+        errors = (future.exception() for future in list(self.unheard) if future.finished())
         return [error for error in errors if error is not None]
 
     def close(self) -> None:
         for each in self._all():
             each.close()
+        for close in self.closers:
+            close()
 
     def _all(self) -> list["WorkQueue"]:
         with self._lock:
             return [self.collectives, *self._of_messages.values()]
 
 
-class _Future(Future[Tree]):
-    def __init__(self, queues: WorkQueues) -> None:
-        super().__init__()
-        self._queues, self._made = queues, perf_counter()
-        self.set_running_or_notify_cancel()  # the other ranks count on it, so it cannot be
-
-    def result(self, timeout: float | None = None) -> Tree:
-        if perf_counter() < self._made + _LONG_PATIENCE / 4:
-            self._queues.collectives.patience = _LONG_PATIENCE
-        self.exception(timeout)
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self._queues.unheard.pop(self, None)
-        self._queues.heard_of_failure |= isinstance(error, PeerError)
-        return error
-
-
 class WorkQueue:
     """Runs one call at a time. Those that nobody waits for run on a thread of its own."""
 
-    def __init__(self, queues: WorkQueues, idle_seconds: float) -> None:
-        self._queues, self._idle_seconds = queues, idle_seconds
+    def __init__(self, queues: WorkQueues) -> None:
+        self._queues, self.scheduler = queues, queues.scheduler
+        self._idle_seconds = 0 if queues.scheduler.takes_turns else _IDLE_SECONDS
         self.turn, self._lock = threading.Lock(), threading.RLock()
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], _Future] | None]
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], CallFuture] | None]
         self._jobs = queue.SimpleQueue()
-        self.last: _Future | None = None  # the newest that was submitted, until it is done
+        self.last: CallFuture | None = None  # the newest that was submitted, until it is done
+        self.blocking: Entry | None = None  # the blocking call that has the turn
         self.patience = _SHORT_PATIENCE
         self._thread: threading.Thread | None = None
 
-    def run(self, work: Callable[..., T], *arguments: object) -> T:
+    def run(self, entry: Entry, work: Callable[..., T], *arguments: object) -> T:
         """Do the work on this thread, after all that was submitted."""
         inside, thread = self._queues.inside, threading.get_ident()
         if thread in inside:  # going on would take the outer call's place among the ranks
@@ -110,28 +114,33 @@ class WorkQueue:
                 "this thread is inside another call on the group, as a signal handler may be. "
                 "Set a flag there, and make the call afterwards."
             )
+        self.scheduler.admit()
         if (last := self.last) and not self.catch_up():
             wait([last])
         try:
             inside.add(thread)
-            with self.turn:
-                return work(*arguments)
-        except PeerError:
-            self._queues.heard_of_failure = True
+            with self._free_turn():
+                try:
+                    self.blocking = entry
+                    return work(*arguments)
+                finally:
+                    self.blocking = None
+        except PeerError as error:
+            self._queues.hear(error)
             raise
         finally:
             inside.discard(thread)
 
-    def submit(self, name: str, work: Callable[[], object]) -> "Future[Tree]":
-        """Have the work done in the background. `name` is for its errors."""
+    def submit(self, entry: Entry, work: Callable[[], object]) -> Future[Tree]:
+        """Have the work done in the background."""
         as_caller, self.patience = _as_caller(), _SHORT_PATIENCE
-        future = _Future(self._queues)
+        future = CallFuture(self, entry)
 
         def job() -> object:
             try:
                 return as_caller(work)
             except CollectiveError as error:
-                add_context(error, name)
+                add_context(error, entry[1])
                 raise
 
         try:
@@ -142,7 +151,7 @@ class WorkQueue:
             raise
         return future
 
-    def finished(self, result: Tree) -> "Future[Tree]":
+    def finished(self, result: Tree) -> Future[Tree]:
         """The future of a call that is done already."""
         future: Future[Tree] = Future()
         future.set_result(result)
@@ -153,9 +162,9 @@ class WorkQueue:
         if threading.current_thread() is self._thread:
             work()  # or it would fall behind the calls that were submitted since
         else:
-            future, unawaited = _Future(self._queues), self._queues.unawaited
+            future, unawaited = CallFuture(self, None), self._queues.unawaited
             unawaited.add(future)
-            future.add_done_callback(unawaited.discard)
+            Future.add_done_callback(future, lambda _: unawaited.discard(future))
             self._enqueue(work, future)
 
     def catch_up(self) -> bool:
@@ -170,17 +179,34 @@ class WorkQueue:
         self._idle_seconds, thread = 0, self._thread
         if thread and thread is not threading.current_thread():
             self._jobs.put(None)
-            thread.join(_JOIN_SECONDS)
+            self.scheduler.join(thread, _JOIN_SECONDS)
 
-    def _enqueue(self, job: Callable[[], object], future: _Future) -> None:
+    def asked(self, age: float) -> None:
+        if age < _LONG_PATIENCE / 4:
+            self.patience = _LONG_PATIENCE
+
+    def heard(self, future: CallFuture, error: BaseException | None) -> None:
+        self._queues.unheard.pop(future, None)
+        self._queues.hear(error)
+
+    def before_callback(self) -> None:
+        """Callbacks run on the queue's thread, and so in the order of their calls."""
+
+    def _free_turn(self) -> threading.Lock:
+        if self.turn.locked():
+            self.scheduler.pause(lambda: not self.turn.locked())
+        return self.turn
+
+    def _enqueue(self, job: Callable[[], object], future: CallFuture) -> None:
         with self._lock:
             # In this order, so that an interrupt leaves no job without a thread to run it.
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="collectives", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._find_thread()
             self.last = future
             self._jobs.put((job, future))
+
+    def _find_thread(self) -> None:
+        self._thread = self.scheduler.start(self._serve, "collectives")
 
     def _serve(self) -> None:
         with self._lock:
@@ -196,12 +222,12 @@ class WorkQueue:
                         return
 
     def _run_next(self, patience: float) -> None:
-        entry = self._jobs.get(timeout=patience)
-        if entry is None:
+        queued = self._jobs.get(timeout=patience)
+        if queued is None:
             return
-        job, future = entry
+        job, future = queued
         try:
-            with self.turn:
+            with self._free_turn():
                 result = job()
         except BaseException as error:
             future.set_exception(error)

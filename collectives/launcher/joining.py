@@ -8,6 +8,7 @@ from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedE
 from collectives.core.request import parse_int
 from collectives.groups.communicator import DEFAULT_TIMEOUT, parse_timeout
 from collectives.groups.group import Group, communicator_of
+from collectives.groups.leaving import leave
 from collectives.launcher import environment
 from collectives.launcher.addresses import parse_address
 from collectives.launcher.outcomes import launched, uncaught_error
@@ -131,11 +132,15 @@ def _candidates(name: str) -> list[Transport]:
 
 def _kept(world: Group) -> Group:
     """See that the world is closed at exit, so that its peers hear why this rank left."""
-    _open_worlds[:] = [entry for entry in _open_worlds if not communicator_of(entry[1]).all_ended]
+    _open_worlds[:] = [entry for entry in _open_worlds if _is_open(entry[1])]
     _open_worlds.append((os.getpid(), world))
     atexit.unregister(_close_worlds)  # to run before the handlers of what has been imported since
     atexit.register(_close_worlds)
     return world
+
+
+def _is_open(world: Group) -> bool:
+    return not all(each.ended for each in communicator_of(world).with_subgroups())
 
 
 @atexit.register
@@ -143,7 +148,7 @@ def _close_worlds() -> None:
     uncaught = uncaught_error()
     for process, world in reversed(_open_worlds):
         if process == os.getpid():
-            unheard = communicator_of(world).leave(uncaught)
+            unheard = leave(communicator_of(world), uncaught)
             if unheard and uncaught is None:  # of a non-blocking call that nobody waited for
                 traceback.print_exception(unheard[0])
     for transport in known_transports() if uncaught else []:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError
 from collectives.groups.group import Group, communicator_of
+from collectives.groups.leaving import leave
 
 # An error that only echoes another rank's is less of a cause than that one.
 RAISED, DIED, RELAYED, ABANDONED = range(4)
@@ -57,7 +58,7 @@ def perform(job: Callable[[Group], object], world: Group, last: bool) -> Outcome
         if os.getpid() != process:  # a child that the job forked must not answer for the rank
             raise
         outcome = failed(world.rank, error)
-        communicator_of(world).leave(error)
+        leave(communicator_of(world), error)
         return outcome
 
 

@@ -12,8 +12,10 @@ from collectives.groups.communicator import DEFAULT_TIMEOUT, parse_timeout
 from collectives.groups.group import Group
 from collectives.launcher.outcomes import Outcome, first_cause
 from collectives.launcher.rank_processes import RankProcesses
+from collectives.launcher.rank_simulation import RankSimulation
 from collectives.launcher.rank_threads import RankThreads
-from collectives.transports.lookup import find_transport
+from collectives.transports.lookup import find_transport, known_transports
+from collectives.transports.threads import Hub, ThreadLink
 
 T = TypeVar("T")
 
@@ -43,8 +45,13 @@ class RankPool:
             raise ArgumentError(f"size is {size}, but there must be at least one rank.")
         self.closed, self._owner = False, os.getpid()
         self._ranks: _Ranks
-        if isinstance(transport, str) and transport.strip().lower() == "threads":
-            self._ranks = RankThreads(self.size, timeout)
+        name = transport.strip().lower() if isinstance(transport, str) else None
+        if name == "threads":
+            hub = Hub(self.size)
+            links = [ThreadLink(hub, rank) for rank in range(self.size)]
+            self._ranks = RankThreads(links, name, timeout)
+        elif name == "simulated" and all(each.name != name for each in known_transports()):
+            self._ranks = RankSimulation(self.size, timeout)
         else:
             self._ranks = RankProcesses(self.size, find_transport(transport), timeout)
 
@@ -105,8 +112,9 @@ def launch(
 ) -> list[T]:
     """Run `fn(world)` on `size` ranks of this machine, and return their results in rank order.
 
-    The ranks are threads for `"threads"`, and new processes for any other transport. `timeout`
-    bounds each wait for a peer, not the whole run. If a rank fails, this raises the first cause.
+    The ranks are threads for `"threads"`, threads that take turns for `"simulated"`, and new
+    processes for any other transport. `timeout` bounds each wait for a peer, not the whole run. If
+    a rank fails, this raises the first cause.
 
     >>> collectives.launch(lambda world: world.all_reduce(np.array([world.rank, 1])), 2)
     [array([1, 2]), array([1, 2])]

@@ -5,36 +5,34 @@ import ctypes
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from collectives.core.errors import PeerError
 from collectives.groups.group import Group, communicator_of
+from collectives.groups.leaving import leave
 from collectives.launcher.outcomes import Outcome, perform
-from collectives.transports.threads import Hub, ThreadLink
+from collectives.transports.threads import ThreadLink
 
 _UNWIND_SECONDS = 0.5
 
 
 class RankThreads:
-    def __init__(self, size: int, timeout: float | None) -> None:
-        hub = Hub(size)
-        self._worlds = [Group(ThreadLink(hub, rank), "threads", timeout) for rank in range(size)]
+    def __init__(self, links: Sequence[ThreadLink], transport: str, timeout: float | None) -> None:
+        self._worlds = [Group(link, transport, timeout) for link in links]
         self._outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-        self._jobs: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(size)]
+        self._jobs: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in links]
         self._busy: set[int] = set()
         self._threads = [
-            threading.Thread(target=self._serve, args=(rank,), name=f"rank {rank}", daemon=True)
-            for rank in range(size)
+            link.scheduler.start(partial(self._serve, link), f"rank {link.rank}") for link in links
         ]
-        for thread in self._threads:
-            thread.start()
 
-    def _serve(self, rank: int) -> None:
-        while job := self._jobs[rank].get():
+    def _serve(self, link: ThreadLink) -> None:
+        jobs = self._jobs[link.rank]
+        while job := jobs.get(timeout=link.scheduler.pause(jobs.qsize)):
             self._outcomes.put(job())
-        self._worlds[rank].close()
+        self._worlds[link.rank].close()
 
     def pack(self, job: Callable[[Group], object]) -> Callable[[Group], object]:
         return job
@@ -53,7 +51,7 @@ class RankThreads:
         for jobs in self._jobs:
             jobs.put(None)
         for rank in self._busy:
-            communicator_of(self._worlds[rank]).leave(PeerError("the ranks were stopped."))
+            leave(communicator_of(self._worlds[rank]), PeerError("the ranks were stopped."))
         self._join(patience or _UNWIND_SECONDS)
         # A thread cannot be killed. This reaches one that is running Python code.
         for thread in filter(threading.Thread.is_alive, self._threads):

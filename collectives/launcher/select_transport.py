@@ -6,19 +6,19 @@ import secrets
 import socket
 
 from collectives.core.errors import CollectiveError, MismatchError, UnsupportedError
-from collectives.groups.group import Group, communicator_of
+from collectives.groups.communicator import DEFAULT_TIMEOUT
+from collectives.groups.group import Group, communicator_of, provisional
 from collectives.plugins.transport import Link, Meeting, Transport
 from collectives.transports import shm
 from collectives.transports.lookup import known_transports
 
 AUTO = "auto"
-_MOST_SECONDS = 30.0  # for a meeting of ranks that have all just been heard from
 
 
 def select_transport(link: Link, met_on: Transport, wanted: str, timeout: float | None) -> Group:
     """The world on `wanted`. `AUTO` is `shm` if all can share memory, unless all have better."""
     with contextlib.ExitStack() as on_failure:
-        met = on_failure.enter_context(Group(link, met_on.name, timeout))
+        met = on_failure.enter_context(provisional(link, met_on.name, timeout))
         wishes = communicator_of(met).all_gather_ints("init", wanted.encode)
         _require_one_wish(["".join(map(chr, wish)) for wish in wishes])
         # Transports that meet each other differ only in what they add, so the least one counts.
@@ -58,7 +58,7 @@ def _share_memory(met: Group) -> Link | None:
     address = f"\0collectives-{_votes(met, secrets.randbits(62))[0]:x}"
     if len(set(_votes(met, os.geteuid()))) > 1 or not _all_reach(met, f"{address}-probe"):
         return None
-    link, seconds = None, min(met.timeout or _MOST_SECONDS, _MOST_SECONDS)
+    link, seconds = None, met.timeout or DEFAULT_TIMEOUT  # one that fails here tells nobody
     with contextlib.suppress(CollectiveError, OSError):
         link = shm.SharedMemory().open(Meeting(met.rank, met.size, seconds, address))
     with contextlib.ExitStack() as unless_all:

@@ -125,6 +125,16 @@ class Backend(ABC):
         """Capture this thread's modes and streams, for a thread that carries on its work."""
         return nullcontext
 
+    def save_generators(self) -> Callable[[], None]:
+        """Capture the framework's global random generators, and return what restores them.
+
+        On the `simulated` transport, this gives each rank a state of its own.
+        """
+        return lambda: None
+
+    def seed_generators(self, seed: int) -> None:  # noqa: B027
+        """Seed the generators that `save_generators` captures."""
+
     def start_download(self, tensor: Tensor) -> Callable[[], Array]:
         """Begin `to_host` for a tensor off the host, and return a function that waits for it."""
         return lambda: self.to_host(tensor)

@@ -23,9 +23,13 @@ LinkRunner: TypeAlias = Callable[
 ]
 
 _MOST_DIRECT = 8
+LATE = (
+    "{} did not come within {:g} s. Every rank must make the same calls; if it is only slow, raise "
+    "the timeout."
+)
 
 
-def named(ranks: Sequence[int]) -> str:
+def named(ranks: Sequence[object]) -> str:
     *most, last = map(str, ranks)
     return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
 
@@ -42,6 +46,21 @@ class Meeting(NamedTuple):
     timeout: float | None
     address: str
     port: int | None = None
+
+
+class SideChannel(ABC):
+    """Datagrams of up to 49 KiB among the ranks of a world, by which they ask where each is.
+
+    It must go on working when its link is stuck, has failed or is closed.
+    """
+
+    @abstractmethod
+    def send(self, peer: int, datagram: bytes) -> None:
+        """Called from any thread. It neither waits nor raises, and may drop the datagram."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Called once, after the links of the world and of all its subgroups are closed."""
 
 
 class Link(ABC):
@@ -129,19 +148,29 @@ class Link(ABC):
         """
         return Declined("it has no collectives of its own")
 
+    def open_side_channel(
+        self, deliver: Callable[[bytes], None], timeout: float | None
+    ) -> SideChannel | None:
+        """A channel for hang reports; without one, a timeout names only the ranks waited for.
+
+        All ranks of a world call this, before any call. Give each datagram that arrives to
+        `deliver`, on any thread, whatever the rank's own threads are doing.
+        """
+        return None
+
     @staticmethod
     def missing(ranks: Sequence[int], timeout: float | None) -> PeerError:
         """The error for a deadline that has passed."""
-        return PeerError(
-            f"{named(ranks)} did not come within {timeout:g} s. Every rank must make the same "
-            "calls; if it is only slow, raise the timeout.",
-            ranks,
-        )
+        error = PeerError(LATE.format(named(ranks), timeout), ranks)
+        error._kind = "late"
+        return error
 
     @staticmethod
     def departed(ranks: Sequence[int]) -> PeerError:
         """The error for waiting on ranks that have closed the group."""
-        return PeerError(f"{named(ranks)} left the group without making this call.", ranks)
+        error = PeerError(f"{named(ranks)} left the group without making this call.", ranks)
+        error._kind = "left"
+        return error
 
     @cached_property
     def _frames(self) -> list[Array]:

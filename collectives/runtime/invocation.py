@@ -38,6 +38,7 @@ class CallOptions(NamedTuple):
     backward_of: int | None = None  # the number of the call whose backward pass this is
     integers: tuple[int | None, ...] = ()  # what `all_gather_ints` carries
     explain: bool = False
+    site: str = ""  # the file and line of the call, if ranks compare those
 
 
 def parse_options(operation: str, arguments: Mapping[str, Any]) -> CallOptions:

@@ -56,7 +56,8 @@ class Participants:
                 communicator.guarded(lambda: part.run(arrays, rounds, communicator.timeout))
             return gathered
 
-        self._compare(communicator.queues.collectives.run(in_turn), title, needs)
+        entry = communicator.begin("redistribute")
+        self._compare(communicator.queues.collectives.run(entry, in_turn), title, needs)
 
     def _compare(self, gathered: list[tuple[int, ...]], title: str, needs: str) -> None:
         if len({each[0] for each in gathered}) > 1:

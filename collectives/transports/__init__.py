@@ -1,1 +1,1 @@
-"""The built-in transports, `threads` and `shm`, and the lookup of all transports by name."""
+"""The built-in transports (`threads`, `simulated` and `shm`), and the lookup of all by name."""

@@ -10,7 +10,7 @@ from collectives.transports.shm import SharedMemory
 
 
 def known_transports() -> list[Transport]:
-    """Those of all plugins and `shm`, the highest priority first. `threads` is `launch`'s own."""
+    """Those of all plugins and `shm`, the highest priority first. `launch` has two more."""
     found: list[Transport] = [SharedMemory()]
     for plugin in registry.plugins():
         if plugin.parts:
@@ -30,7 +30,7 @@ def find_transport(name: object) -> Transport:
             return transport
     names = ", ".join(f"'{transport.name}'" for transport in known)
     raise ArgumentError(
-        f"transport is {name!r}, but must be one of {names}, or 'threads' in launch."
+        f"transport is {name!r}, but must be one of {names}, or in launch 'threads' or 'simulated'."
         + registry.failures()
     )
 

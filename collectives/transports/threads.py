@@ -1,13 +1,14 @@
 """The `threads` transport: ranks are threads of one process, and copy from each other's arrays."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError
-from collectives.plugins.transport import Link, Parcels
+from collectives.plugins.transport import Link, Parcels, SideChannel
+from collectives.transports.scheduler import HasScheduler, Scheduler
 
 _Route = tuple[int, int, int]  # channel, sender, receiver
 
@@ -15,26 +16,38 @@ _Route = tuple[int, int, int]  # channel, sender, receiver
 class Hub:
     """What the ranks of one group share. Nothing is buffered: a send waits for its receive."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.changed = threading.Condition()
+    def __init__(self, size: int, changed: threading.Condition | None = None) -> None:
+        self.size, self.changed = size, changed or threading.Condition()
         self.posted: dict[_Route, tuple[Array, set[_Route]]] = {}  # by the end that came first
         self.closed: set[int] = set()
         self.failure: PeerError | None = None
-        self.frames: list[
-            list[Array]
-        ] = []  # two sets, so that one is filled while the other is read
+        self.frames: list[list[Array]] = []  # two sets: one is filled while the other is read
         self.rounds = [0] * size  # that each rank has come to
         self.arrivals = 0
         self.offspring: dict[str, tuple[Hub, set[int]]] = {}
+        self.listeners: dict[int, Callable[[bytes], None]] = {}
 
 
-class ThreadLink(Link):
-    frame_bytes = 32 << 10
+class _SideChannel(SideChannel):
+    """The sender's own thread delivers."""
 
     def __init__(self, hub: Hub, rank: int) -> None:
+        self._listeners, self._rank = hub.listeners, rank
+
+    def send(self, peer: int, datagram: bytes) -> None:
+        if deliver := self._listeners.get(peer):
+            deliver(datagram)
+
+    def close(self) -> None:
+        self._listeners.pop(self._rank, None)
+
+
+class ThreadLink(Link, HasScheduler):
+    frame_bytes = 32 << 10
+
+    def __init__(self, hub: Hub, rank: int, scheduler: Scheduler | None = None) -> None:
         super().__init__(rank, hub.size)
-        self._hub = hub
+        self._hub, self.scheduler = hub, scheduler or Scheduler()
 
     def frame(self) -> Array:
         hub = self._hub
@@ -113,14 +126,21 @@ class ThreadLink(Link):
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: float | None) -> Link:
         with self._hub.changed:
-            hub, absent = self._hub.offspring.setdefault(name, (Hub(len(ranks)), set(ranks)))
+            new = Hub(len(ranks), self.scheduler.condition()), set(ranks)
+            hub, absent = self._hub.offspring.setdefault(name, new)
             absent.remove(self.rank)
             if not absent:
                 del self._hub.offspring[name]
             self._hub.changed.notify_all()
             if not self._hub.changed.wait_for(lambda: self._none_of(sorted(absent)), timeout):
                 raise self.missing(sorted(absent), timeout)
-        return ThreadLink(hub, ranks.index(self.rank))
+        return type(self)(hub, ranks.index(self.rank), self.scheduler)
+
+    def open_side_channel(
+        self, deliver: Callable[[bytes], None], timeout: float | None
+    ) -> SideChannel:
+        self._hub.listeners[self.rank] = deliver
+        return _SideChannel(self._hub, self.rank)
 
     def close(self, failure: PeerError | None = None) -> None:
         with self._hub.changed:

@@ -4,11 +4,13 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 from collectives.core.dtypes import Array, DType
 from collectives.core.errors import PeerError
 from collectives.core.reductions import ReduceOp
+
+T = TypeVar("T")
 
 MAGIC = b"COLL" + (2).to_bytes(3, "little")  # the last bytes are the format's version
 
@@ -68,6 +70,13 @@ class HasMailboxes:
 
 def aligned(offset: int, to: int = 64) -> int:
     return offset + -offset % to
+
+
+def expect(kind: type[T], value: object) -> T:
+    """A field of a peer's JSON, for use in a `reading` block."""
+    if type(value) is not kind:
+        raise TypeError(f"{value!r:.40} is no {kind.__name__}")
+    return value
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import pytest
 from tests.groups.ranks import Ranks
 
 FORCED = [pytest.param(("threads", a), marks=pytest.mark.soak) for a in ("one_shot", "two_shot")]
-WAYS = [("threads", "auto"), ("shm", "auto"), *FORCED]
+WAYS = [("threads", "auto"), ("simulated", "auto"), ("shm", "auto"), *FORCED]
 
 
 @pytest.fixture(scope="session", params=WAYS, ids="-".join)

@@ -160,8 +160,8 @@ def test_on_threads_a_send_waits_for_its_recv():
         world.send(1, 1 - world.rank)
         world.recv(1 - world.rank)
 
-    with pytest.raises(PeerError, match="did not come"):
-        collectives.launch(run, 2, "threads", timeout=0.2)
+    with pytest.raises(PeerError, match="ranks 0 and 1 wait for each other"):
+        collectives.launch(run, 2, "threads", timeout=0.5)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

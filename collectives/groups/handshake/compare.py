@@ -69,6 +69,7 @@ class Agreement(NamedTuple):
 
 def agree(headers: Sequence[Header]) -> Agreement:
     """Every rank gets the same result from the same headers, or raises the same error."""
+    _compare_sites(headers)
     _compare_arguments(headers)
     request, size = headers[0].request, len(headers)
     row = OPERATIONS.get(request.operation)
@@ -111,6 +112,15 @@ def require_equal(values: Sequence[T], say: Callable[[T], str], verb: str = "pas
     # NumPy holds None equal to float64, so `==` on dtypes will not do.
     if len(set(map(repr, values))) > 1:
         raise MismatchError(f"{who_has_what([say(value) for value in values], verb)}. {_WAY_OUT}")
+
+
+def _compare_sites(headers: Sequence[Header]) -> None:
+    if len({header.site for header in headers} - {""}) > 1:
+        calls = [f"{h.request.operation} at {h.site or 'a line not told'}" for h in headers]
+        raise MismatchError(
+            f"{who_has_what(calls, 'called')}. {_WAY_OUT} If these lines are meant to pair, unset "
+            "COLLECTIVES_CHECK_CALL_SITES."
+        )
 
 
 def _compare_arguments(headers: Sequence[Header]) -> None:

@@ -58,7 +58,7 @@ class Description:
         places = [spec.device for spec in specs if spec.device is not PYTHON]
         self.device = options.device or (places[0] if places else default)
         backward = options.backward_of is not None
-        header = Header(request, options.grad, backward, options.explain, algorithm)
+        header = Header(request, options.grad, backward, options.explain, algorithm, options.site)
         if self.gives:
             header = header._replace(specs=specs, weak=invocation.weak)
         else:
@@ -123,7 +123,7 @@ class Descriptions:
                 trees = trees, repr(_encoded(forest))
         signature = (
             (request, options.grad, options.device, options.backward_of is None, options.explain),
-            (specs, weak, outs[1], trees, default, algorithm, registry.catalog),
+            (specs, weak, outs[1], trees, default, algorithm, options.site, registry.catalog),
         )
         description = self._cache.get(signature)
         if description is None:

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from collectives.core import errors
 from collectives.core.dtypes import as_dtype
@@ -20,11 +20,10 @@ from collectives.core.numbers import Number
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request, parse_route
 from collectives.core.specs import Device, Shape, Specs, TensorSpec
+from collectives.transports.wire import expect
 
 if TYPE_CHECKING:
     from collectives.groups.handshake.treespec import WireTreeSpec
-
-T = TypeVar("T")
 
 _MOST_DIMS, _MOST_BYTES, _LONGEST_MESSAGE = 64, 1 << 62, 4000
 _TAGS = {float: b"d", int: b"q", bool: b"?"}
@@ -38,6 +37,7 @@ class Header(NamedTuple):
     backward: bool
     explain: bool
     algorithm: str
+    site: str  # the line of the call, if the rank checks call sites
     specs: Specs = ()  # of what it gives
     weak: tuple[int, ...] = ()  # which of those are weakly typed
     treespec: "WireTreeSpec | None" = None
@@ -83,7 +83,7 @@ def write_header(header: Header, encoded: object) -> bytes:
     sizes = request.sizes[0] if request.sizes else None
     fields = [
         request._replace(dtype=request.dtype and request.dtype.name, sizes=None),  # type: ignore[arg-type]
-        *header[1:5],
+        *header[1:6],
         [
             [dims, _name_of(dtype), _device(device), needs]
             for dims, dtype, device, needs in distinct
@@ -161,9 +161,9 @@ def _read_kind(text: bytes) -> tuple[Header | Refusal, int | None, int | None]:
     """The header with every length at zero; the number of sizes; and the dims of `out`."""
     fields = json.loads(text)
     if isinstance(fields, dict):
-        return Refusal(_of(str, fields["kind"]), _of(str, fields["message"])), None, None
-    request, grad, backward, explain, algorithm, distinct, indices, weak, *rest = fields
-    encoded, device, wants, counts, any_shape = rest
+        return Refusal(expect(str, fields["kind"]), expect(str, fields["message"])), None, None
+    request, grad, backward, explain, algorithm, site, distinct, indices, *rest = fields
+    weak, encoded, device, wants, counts, any_shape = rest
     table = [_read_spec(*spec) for spec in distinct]
     specs = tuple(table[_count(index)] for index in indices)
     treespec = None
@@ -175,17 +175,18 @@ def _read_kind(text: bytes) -> tuple[Header | Refusal, int | None, int | None]:
         raise ValueError("its tree does not match its tensors")
     header = Header(
         _read_request(Request(*request)),
-        _of(str, grad),
-        _of(bool, backward),
-        _of(bool, explain),
-        _of(str, algorithm),
+        expect(str, grad),
+        expect(bool, backward),
+        expect(bool, explain),
+        expect(str, algorithm),
+        expect(str, site),
         specs,
         tuple(map(_count, weak)),
         treespec,
         None if device is None else _read_device(*device),
-        None if wants is None else _of(bool, wants),
+        None if wants is None else expect(bool, wants),
         None,
-        _of(bool, any_shape),
+        expect(bool, any_shape),
     )
     sizes, out = (None if count is None else _count(count) for count in counts)
     return header, sizes, out
@@ -205,30 +206,30 @@ def read_scalars(text: bytes) -> InlineScalars:
         )
     weight, backward_of, numbers, flags, integers = json.loads(text)
     return InlineScalars(
-        weight if weight is None or isinstance(weight, int) else _of(float, weight),
-        None if backward_of is None else _of(int, backward_of),
+        weight if weight is None or isinstance(weight, int) else expect(float, weight),
+        None if backward_of is None else expect(int, backward_of),
         tuple([n if type(n) in (float, int, bool) else _read_number(n) for n in numbers]),
-        tuple(_of(str, flag) for flag in flags),
-        tuple(None if value is None else _of(int, value) for value in integers),
+        tuple(expect(str, flag) for flag in flags),
+        tuple(None if value is None else expect(int, value) for value in integers),
     )
 
 
 def _read_request(raw: Request) -> Request:
     return Request(
-        _of(str, raw.operation),
-        None if raw.dtype is None else as_dtype(_of(str, raw.dtype)),
+        expect(str, raw.operation),
+        None if raw.dtype is None else as_dtype(expect(str, raw.dtype)),
         parse_route(raw.route),
         None if raw.op is None else ReduceOp(raw.op),
-        _of(bool, raw.weighted),
-        _of(bool, raw.deterministic),
-        _of(int, raw.root),
-        _of(int, raw.split_dim),
-        _of(int, raw.concat_dim),
-        _of(bool, raw.stack),
+        expect(bool, raw.weighted),
+        expect(bool, raw.deterministic),
+        expect(int, raw.root),
+        expect(int, raw.split_dim),
+        expect(int, raw.concat_dim),
+        expect(bool, raw.stack),
         None,
         (),
-        _of(int, raw.offset),
-        _of(bool, raw.wrap),
+        expect(int, raw.offset),
+        expect(bool, raw.wrap),
     )
 
 
@@ -236,7 +237,9 @@ def _read_spec(dims: object, dtype: object, device: Iterable[object], needs: obj
     if _count(dims) > _MOST_DIMS:
         raise ValueError(f"no tensor has {dims} dims")
     shape = (0,) * _count(dims)
-    return TensorSpec(shape, _dtype_named(_of(str, dtype)), _read_device(*device), _of(bool, needs))
+    return TensorSpec(
+        shape, _dtype_named(expect(str, dtype)), _read_device(*device), expect(bool, needs)
+    )
 
 
 _dtype_named = lru_cache(maxsize=64)(as_dtype)
@@ -248,8 +251,10 @@ def _device(device: Device) -> list[object]:
 
 
 def _read_device(backend: object, kind: Any, index: Any, spread: object, on_host: object) -> Device:
-    kind, index = kind and _of(str, kind), index and _of(int, index)
-    return Device(_of(str, backend), kind, index, None, _of(bool, spread), _of(bool, on_host))
+    kind, index = kind and expect(str, kind), index and expect(int, index)
+    return Device(
+        expect(str, backend), kind, index, None, expect(bool, spread), expect(bool, on_host)
+    )
 
 
 def _write_number(number: Number) -> Any:
@@ -260,16 +265,10 @@ def _write_number(number: Number) -> Any:
 
 
 def _read_number(value: str | list[object]) -> Number:
-    return int(value, 16) if isinstance(value, str) else complex(*(_of(float, x) for x in value))
-
-
-def _of(kind: type[T], value: object) -> T:
-    if type(value) is not kind:
-        raise TypeError(f"{value!r:.40} is no {kind.__name__}")
-    return value
+    return int(value, 16) if isinstance(value, str) else complex(*(expect(float, x) for x in value))
 
 
 def _count(value: object) -> int:
-    if (count := _of(int, value)) < 0:
+    if (count := expect(int, value)) < 0:
         raise ValueError(f"{value} is negative")
     return count

@@ -258,8 +258,8 @@ class RankKind {
 };
 
 // What a replay uses of its communicator. The order is that of `Hooks` in groups/replay.py.
-enum Hook { kReplays, kPython, kAbort, kCommunicator, kQueue, kInside, kAcquire, kRelease,
-            kFinished, kFrame, kShare, kStartShare };
+enum Hook { kReplays, kPython, kAbort, kCommunicator, kQueue, kBegin, kInside, kAcquire,
+            kRelease, kFinished, kFrame, kShare, kStartShare };
 
 struct Hooks {
   nb::handle tuple;
@@ -269,22 +269,30 @@ struct Hooks {
 // The turn on the queue of collectives, as `WorkQueue.run` takes it; but only if the group is idle.
 class Turn {
  public:
-  explicit Turn(Hooks hooks) : hooks_(hooks) {
+  Turn(Hooks hooks, nb::handle operation) : hooks_(hooks) {
     static const nb::handle kLast = PyUnicode_InternFromString("last");
     if (PySet_GET_SIZE(hooks[kInside].ptr()) || !nb::getattr(hooks[kQueue], kLast).is_none()) return;
+    const nb::object entry = invoke(hooks[kBegin], operation);
     const nb::int_ thread(PyThread_get_thread_ident());
     if (invoke(hooks[kAcquire], nb::bool_(false)).ptr() != Py_True) return;
     PySet_Add(hooks[kInside].ptr(), (thread_ = thread).ptr());
+    set_blocking(entry);
   }
   Turn(const Turn&) = delete;
   ~Turn() {
     if (!thread_) return;
+    set_blocking(nb::none());
     PySet_Discard(hooks_[kInside].ptr(), thread_.ptr());
     Py_XDECREF(PyObject_CallNoArgs(hooks_[kRelease].ptr()));
   }
   explicit operator bool() const { return thread_.is_valid(); }
 
  private:
+  void set_blocking(nb::handle entry) const {
+    static const nb::handle kBlocking = PyUnicode_InternFromString("blocking");
+    PyObject_SetAttr(hooks_[kQueue].ptr(), kBlocking.ptr(), entry.ptr());
+  }
+
   Hooks hooks_;
   nb::object thread_;
 };
@@ -303,6 +311,7 @@ class RankReplays : public Kinds<RankKind> {
       const nb::object frame = invoke(hooks[kFrame]);
       if (frame.is_none()) return miss(Match::declined);  // the link is closed
       const nb::int_ used(kind.write(call, address(frame)));
+      ++count;
       nb::object shared =
           blocking ? invoke(hooks[kShare], used, nb::getattr(hooks[kCommunicator], kTimeout))
                    : invoke(hooks[kStartShare], used, nb::getattr(hooks[kQueue], kPatience));
@@ -312,10 +321,7 @@ class RankReplays : public Kinds<RankKind> {
         for (size_t rank = 0; rank < size_; ++rank) addresses[rank] = address(shared[rank]);
         result = kind.finish(call, addresses, given[1], given[2]);
       }
-      if (!result.is(misses.shared)) {
-        ++count;
-        return result;
-      }
+      if (!result.is(misses.shared)) return result;
       frames = std::move(shared);
       missed_ = entries();
       missed_kind_ = &kind;
@@ -336,7 +342,7 @@ class RankReplays : public Kinds<RankKind> {
     return missed_kind_ && missed_kind_->has_digest({digest.c_str(), digest.size()});
   }
 
-  size_t count = 0;  // of the calls that were replayed
+  size_t count = 0;  // of the calls whose first frame it has shared
   nb::object frames = nb::none();  // of the last `misses.shared`
 
  private:
@@ -362,7 +368,7 @@ nb::object call_on_ranks(nb::handle state, const PythonCall& call) {
   const bool blocking = call[3].ptr() == Py_False;
   nb::object result = nb::borrow(misses.declined);
   if (blocking || (call[3].ptr() == Py_True && !hooks[kStartShare].is_none())) {
-    if (const Turn turn{hooks}) {
+    if (const Turn turn{hooks, call[0]}) {
       try {
         result = nb::inst_ptr<RankReplays>(hooks[kReplays])->replay(hooks, call, blocking);
       } catch (nb::python_error& error) {

@@ -21,8 +21,8 @@ import _collectives_shm as native
 from collectives.core.dtypes import Array, DType
 from collectives.core.errors import PeerError
 from collectives.core.reductions import ReduceOp
-from collectives.plugins.transport import Link, Parcels, named
-from collectives.transports.shm.neighbours import Neighbours
+from collectives.plugins.transport import Link, Parcels, SideChannel, named
+from collectives.transports.shm.neighbours import MailboxChannel, Neighbours
 from collectives.transports.shm.segment import ALARM, ARRIVALS, EPITAPH_BYTES, Segment, create
 from collectives.transports.wire import (
     FoldsPairs,
@@ -152,6 +152,11 @@ class SharedLink(Link, FoldsPairs, HasRounds, HasMailboxes):
         rank, world = ranks.index(self.rank), tuple(self._world[rank] for rank in ranks)
         made = Segment(descriptor, rank, len(ranks), maker)
         return SharedLink(made, neighbours, rank, world, name)
+
+    def open_side_channel(
+        self, deliver: Callable[[bytes], None], timeout: float | None
+    ) -> SideChannel:
+        return MailboxChannel(self._neighbours or self._refuse(), deliver)
 
     def close(self, failure: PeerError | None = None) -> None:
         segment, self._segment = self._segment, None

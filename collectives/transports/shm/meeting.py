@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import selectors
 import socket
 import stat
 import struct
@@ -20,7 +21,7 @@ from collectives.transports.wire import MAGIC, reading
 
 _FORMAT = MAGIC.hex()
 _LONGEST_ADDRESS = 107
-_RETRY_SECONDS, _GREETING_SECONDS = 0.01, 5.0
+_RETRY_SECONDS = 0.01
 
 
 def meet(meeting: Meeting) -> tuple[Segment, Neighbours]:
@@ -81,9 +82,10 @@ class _Party:
         size = self._meeting.size
         try:
             if size > 1:
-                with self._listening() as listener:
+                with self._listening() as listener, selectors.DefaultSelector() as callers:
+                    callers.register(listener, selectors.EVENT_READ)
                     while self._absent():
-                        self._admit(listener)
+                        self._admit(listener, callers)
             memory = create(size)
         except CollectiveError as error:
             ranks = error.ranks if isinstance(error, PeerError) else [0]
@@ -120,15 +122,22 @@ class _Party:
             refused = probe.connect_ex(self._address) == errno.ECONNREFUSED
         return refused and stat.S_ISSOCK(os.lstat(self._path).st_mode)
 
-    def _admit(self, listener: socket.socket) -> None:
+    def _admit(self, listener: socket.socket, callers: selectors.BaseSelector) -> None:
+        """Accept one caller or hear its greeting, so that a silent one holds up no other."""
         if self._is_late():
             raise Link.missing(self._absent(), self._meeting.timeout)
-        try:
-            listener.settimeout(self._left())
+        if not (ready := callers.select(min(self._left() or 60, 60))):
+            return None
+        guest: Any = ready[0][0].fileobj
+        if guest is listener:
             guest = self._stack.enter_context(listener.accept()[0])
-            guest.settimeout(min(_GREETING_SECONDS, self._left() or _GREETING_SECONDS))
             if not _is_ours(guest):
-                return guest.close()
+                return guest.close()  # type: ignore[no-any-return]
+            callers.register(guest, selectors.EVENT_READ)
+            return None
+        callers.unregister(guest)
+        try:
+            guest.settimeout(self._left())
             message, descriptors = receive(guest, 1)
             for descriptor in descriptors:
                 self._stack.callback(os.close, descriptor)

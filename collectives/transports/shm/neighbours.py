@@ -1,17 +1,20 @@
 """A rank's mailbox, and its way into those of the other ranks.
 
 The mailbox is a socket that only its rank holds. Its other end, which all hold, hangs up when that
-process is gone, however it went; and it carries the segments of subgroups.
+process is gone, however it went; and it carries the segments of subgroups, and the datagrams of the
+side channel.
 """
 
+import contextlib
 import os
 import select
 import socket
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from collectives.core.errors import UnsupportedError
+from collectives.plugins.transport import SideChannel
 
 TOO_MANY_FILES = (
     "this process has too many open files. Close the groups that are done with, or raise the "
@@ -33,6 +36,8 @@ class Neighbours:
         kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
         self._others = [socket.socket(socket.AF_UNIX, kind, 0, each) for each in descriptors]
         self._arrived: dict[bytes, int] = {}
+        self._deliver: Callable[[bytes], None] | None = None
+        self._out_of_files = False
         self._lock = threading.Lock()
         self.close = weakref.finalize(self, _close, [inbox, *self._others], self._arrived)
         self.close.atexit = False  # handlers that run at exit may still make calls
@@ -56,13 +61,58 @@ class Neighbours:
     def has(self, name: bytes) -> bool:
         """Whether a descriptor of that name has come, after a short wait."""
         with self._lock:
-            while name not in self._arrived and _is_ready(self._inbox, select.POLLIN, _PATIENCE_MS):
-                its_name, descriptors = receive(self._inbox, 1)
-                self._arrived[its_name] = descriptors[0]
+            if name not in self._arrived:
+                self._read(_PATIENCE_MS)
+            if self._out_of_files:
+                self._out_of_files = False
+                raise UnsupportedError(TOO_MANY_FILES)
             return name in self._arrived
 
     def take(self, name: bytes) -> int:
         return self._arrived.pop(name)
+
+    def tell(self, rank: int, datagram: bytes) -> None:
+        with contextlib.suppress(OSError):  # its mailbox is full, or it is gone
+            self._others[rank].send(datagram, socket.MSG_NOSIGNAL)
+
+    def listen(self, deliver: Callable[[bytes], None]) -> None:
+        """Pass on the datagrams that come, until `hang_up`."""
+        self._deliver = deliver
+        while _is_ready(self._inbox, select.POLLIN, -1) and not has_hung_up(self._inbox):
+            with self._lock:
+                self._read(0)
+        self._deliver = None
+
+    def hang_up(self) -> None:
+        self._inbox.shutdown(socket.SHUT_RDWR)
+
+    def _read(self, milliseconds: int) -> None:
+        if not _is_ready(self._inbox, select.POLLIN, milliseconds):
+            return
+        try:
+            message, descriptors = receive(self._inbox, 1)
+        except UnsupportedError:  # for the thread that waits for the descriptor
+            self._out_of_files = True
+            return
+        if descriptors:
+            self._arrived[message] = descriptors[0]
+        elif self._deliver:
+            self._deliver(message)
+
+
+class MailboxChannel(SideChannel):
+    def __init__(self, neighbours: Neighbours, deliver: Callable[[bytes], None]) -> None:
+        self._neighbours, name = neighbours, "collectives-status"
+        self._thread = threading.Thread(None, neighbours.listen, name, [deliver], daemon=True)
+        self._thread.start()
+
+    def send(self, peer: int, datagram: bytes) -> None:
+        self._neighbours.tell(peer, datagram)
+
+    def close(self) -> None:
+        self._neighbours.hang_up()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
 
 
 def receive(source: socket.socket, most_descriptors: int) -> tuple[bytes, list[int]]:

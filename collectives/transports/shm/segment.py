@@ -15,7 +15,7 @@ from collectives.transports.shm.neighbours import TOO_MANY_FILES
 from collectives.transports.wire import Mailboxes, aligned
 
 ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
-EPITAPH_BYTES = 2048
+EPITAPH_BYTES = 4096  # with room for a hang report
 _MESSAGE_BYTES = 1792 << 10  # of each rank, shared among its peers
 _MOST_RING_BYTES = 512 << 10
 _MOST_BOX_BYTES = 16 << 10  # so that a sender and its receiver soon copy side by side
