@@ -4,6 +4,7 @@ import doctest
 import importlib
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -81,3 +82,8 @@ def test_the_demo():
     assert output.count("-> [111.0, 222.0]") == 12
     assert "mixed: emulated, on the host engine" in output
     assert "JAX: native, on the lax engine" in output
+
+
+def test_the_guide_to_finding_a_hang_has_real_output(capsys):
+    runpy.run_path(str(ROOT / "examples/hang.py"))
+    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "docs/faults.md").read_text()

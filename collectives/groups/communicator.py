@@ -54,6 +54,10 @@ def _default_algorithm() -> AlgorithmName:
     return parse_algorithm(os.environ.get(_ALGORITHM) or "auto", _ALGORITHM)
 
 
+def _with_site(parse: Callable[[], CallOptions], entry: Entry) -> CallOptions:
+    return parse()._replace(site=site_of(entry))
+
+
 class Communicator:
     """A link, with its timeout, its queues of calls and its failure state.
 
@@ -111,15 +115,9 @@ class Communicator:
     ) -> Tree:
         """Make a collective call, after those that are queued."""
         entry = self.begin(name)
-        parse = self._with_site(parse, entry)
+        if self.recorder.checks_sites:
+            parse = partial(_with_site, parse, entry)
         return self.queues.collectives.run(entry, self.call_in_turn, parse, x, out, blocking)
-
-    def _with_site(
-        self, parse: Callable[[], CallOptions], entry: Entry
-    ) -> Callable[[], CallOptions]:
-        if not self.recorder.checks_sites:
-            return parse
-        return lambda: parse()._replace(site=site_of(entry))
 
     def entry(self) -> Callable[..., Tree]:
         """What the public methods call: the replay, which falls back to `operate`; or that."""
@@ -142,7 +140,9 @@ class Communicator:
     ) -> Tree:
         """Make or start a public collective that was not replayed."""
         queue, entry = self.queues.collectives, self.begin(operation)
-        parse = self._with_site(partial(parse_options, operation, arguments), entry)
+        parse = partial(parse_options, operation, arguments)
+        if self.recorder.checks_sites:
+            parse = partial(_with_site, parse, entry)
         if miss is not _SHARED and not async_op:
             return queue.run(entry, self.call_in_turn, parse, x, out, True, miss, arguments)
         if not async_op:  # the replay holds the turn
@@ -194,13 +194,15 @@ class Communicator:
                 if shared:
                     raise
                 self._handshake.refuse(error, self.timeout)
-            invocation.blocking, invocation.sequence = blocking, self.sequence
+            invocation.blocking = blocking
             invocation.timeout, invocation.frames = self.timeout, shared
             proposal = self._handshake.open(invocation, description, scalars)
             plan, _, _, _, sizes = proposal.planned
             if plan is None or options.explain:
                 result = plan.explanation if plan else invocation.numbers or None
             else:
+                if plan.backward:
+                    invocation.sequence = self.sequence
                 result = run(plan, invocation)
                 result = (result, sizes(invocation)) if options.return_sizes and sizes else result
         except Refused as refusal:

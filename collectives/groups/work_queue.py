@@ -114,12 +114,13 @@ class WorkQueue:
                 "this thread is inside another call on the group, as a signal handler may be. "
                 "Set a flag there, and make the call afterwards."
             )
-        self.scheduler.admit()
+        if self.scheduler.takes_turns:
+            self.scheduler.admit()
         if (last := self.last) and not self.catch_up():
             wait([last])
         try:
             inside.add(thread)
-            with self._free_turn():
+            with self._free_turn() if self.turn.locked() else self.turn:
                 try:
                     self.blocking = entry
                     return work(*arguments)

@@ -50,7 +50,8 @@ def run_ranks() -> Callable[..., RanksRun]:
     """`run_ranks(fn, size)` runs `fn(world)` on ranks that are threads, and gives a `RanksRun`.
 
     It takes the `transport` and `timeout` of `launch`. The timeout is 30 s, so that a deadlock
-    fails its test soon. An exception on any rank, a failed assert included, is raised in the test.
+    fails its test soon; on "simulated" it does so at once. An exception on any rank, a failed
+    assert included, is raised in the test.
     """
     return _run_ranks
 

@@ -145,6 +145,7 @@ def test_a_new_tag_at_every_step_leaves_nothing_behind():
                 else world.recv(0, step, async_op=True)
             )
             assert call.result(DEADLINE) == (None if world.is_main else step)
+        del call  # a future keeps its queue
         wait_until(
             lambda: (
                 not world._communicator.queues._of_messages

@@ -218,10 +218,10 @@ def test_ranks_that_meet_but_cannot_connect_keep_to_a_deadline(processes, addres
     def meet(rank):
         from collectives_torch import gloo_start
 
-        gloo_start._MOST_SECONDS = 1
+        gloo_start._LEAST_SECONDS = 1
         if rank:
             gloo_start.GatheringStore.get = lambda *_: time.sleep(60)
-        collectives.connect(address, rank, 2, None)
+        collectives.connect(address, rank, 2, 2)
 
     errors = processes(2).attempt(meet, within=PROMPTLY)
     assert blamed(errors) == [(1,), (0,)]

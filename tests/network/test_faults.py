@@ -113,7 +113,7 @@ def test_a_failed_subgroup_leaves_the_world_usable(joined):
             pair.timeout = 0.5
             with pytest.raises(PeerError) as caught:
                 pair.barrier()
-            assert caught.value.ranks == (2,)
+            assert caught.value.ranks == (0, 2)  # which waits for it in the world
         return total()(rank)
 
     assert joined(3).run(work) == [3, 3, 3]

@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias
 
 from collectives.core.errors import PeerError
 from collectives.groups.hangs import report, switches
-from collectives.groups.hangs.sites import site_text, users_frame
+from collectives.groups.hangs.sites import in_library, site_text
 from collectives.groups.hangs.status import WORLD, CallStatus, Failure, Status
 from collectives.groups.hangs.survey import Survey
 from collectives.groups.hangs.waits import WaitGraph
@@ -76,9 +76,11 @@ class Recorder:
     def begin(self, group: Recorded, operation: str, peers: tuple[int, ...] = ()) -> Entry:
         """Note a call. The two frames below this one must be the library's."""
         try:
-            frame = users_frame(sys._getframe(3))
+            frame = sys._getframe(3)
         except ValueError:  # the program passed the library's method to a thread of C
             frame = sys._getframe(2)
+        while in_library[frame.f_globals.get("__name__", "")] and frame.f_back:  # as `users_frame`
+            frame = frame.f_back
         self._last = entry = group, operation, peers, frame.f_code, frame.f_lasti, monotonic()
         return entry
 

@@ -19,12 +19,12 @@ class _LibraryModules(dict[str, bool]):
         return found
 
 
-_in_library = _LibraryModules()
+in_library = _LibraryModules()
 
 
 def users_frame(frame: FrameType) -> FrameType:
     """The innermost frame from this one outwards that is the user's; failing that, the last."""
-    while _in_library[frame.f_globals.get("__name__", "")] and frame.f_back:
+    while in_library[frame.f_globals.get("__name__", "")] and frame.f_back:
         frame = frame.f_back
     return frame
 
