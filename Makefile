@@ -4,7 +4,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and each would compile what it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-BENCHMARKS ?= lists trees growth scaling small shm network redistribute layers weight_sync
+BENCHMARKS ?= lists trees growth scaling small shm network redistribute layers weight_sync torch_backend
 NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test soak bench package lint install
@@ -13,7 +13,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 soak: install
 	$(BIN)/pytest -m soak

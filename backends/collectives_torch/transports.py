@@ -62,17 +62,24 @@ class Gloo(Transport):
         dist = sys.modules.get("torch.distributed")
         if not isinstance(handle, getattr(dist, "ProcessGroup", ())) or not self._suits(handle):
             return None
-        from torch.distributed import ProcessGroupGloo
-
-        from collectives_torch.rendezvous import RollCall
-
         group: Any = handle
         if any(group._get_backend(kind).name() == "fake" for kind in group._device_types):
             raise UnsupportedError(
                 "torch's process group has the backend 'fake', which joins no processes. Use "
                 "'gloo' or 'nccl', or to run alone on purpose, collectives.launch(fn, 1)."
             )
-        roll = RollCall(group.get_group_store, group.rank(), group.size(), timeout)
+        return self.meet_in_store(group.get_group_store(), group.rank(), group.size(), timeout)
+
+    def meet_in_store(self, store: Any, rank: int, size: int, timeout: float | None) -> Link | None:
+        dist = sys.modules.get("torch.distributed")
+        is_store = isinstance(store, getattr(dist, "Store", ()))
+        if not is_store or self._unavailable():
+            return None
+        from torch.distributed import ProcessGroupGloo
+
+        from collectives_torch.rendezvous import RollCall
+
+        roll = RollCall(lambda: store, rank, size, timeout)
         device = _named_device() or partial(ProcessGroupGloo.create_default_device, lazy_init=False)
         return self._meet(roll, device)
 

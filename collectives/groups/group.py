@@ -19,17 +19,16 @@ from collectives.groups.leaving import leave
 from collectives.groups.messages import Messages
 from collectives.groups.operations import Explaining, Operations
 from collectives.groups.planner import plan_call
-from collectives.groups.snapshots import Snapshot
+from collectives.groups.point_to_point import PointToPoint
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link
 from collectives.runtime.invocation import describe_one
 from collectives.runtime.plan import Explanation
-from collectives.runtime.replay import Miss
 from collectives.runtime.runner import entry_point
 
 
-class Group(Operations):
+class Group(Operations, PointToPoint):
     """Ranks that make the same calls in the same order.
 
     Get one from `launch`, `init`, `connect` or `wrap`. `rank`, `root`, `src` and `dst` are
@@ -174,102 +173,6 @@ class Group(Operations):
         """
         return self._call("barrier", None, None, async_op)
 
-    @overload
-    def send(
-        self, x: Tree, dst: int, tag: int = ..., *, async_op: Literal[False] = ...
-    ) -> None: ...
-    @overload
-    def send(
-        self, x: Tree, dst: int, tag: int = ..., *, async_op: Literal[True]
-    ) -> Future[None]: ...
-    @overload
-    def send(self, x: Tree, dst: int, tag: int = ..., *, async_op: bool) -> Any: ...
-    @entry_point
-    def send(self, x: Tree, dst: int, tag: int = 0, *, async_op: bool = False) -> object:
-        """Send `x`, of any shape, to the `recv` of rank `dst` that has this `tag`.
-
-        It may block until that `recv` is called. See `Group` for `async_op`.
-
-        >>> collectives.launch(lambda w: w.send(np.arange(2), 1) if w.is_main else w.recv(0), 2)
-        [None, array([0, 1])]
-        """
-        miss = None if async_op else self._messages.replay_send(x, dst, tag)
-        if not async_op and type(miss) is not Miss:
-            self._begin("send", (dst,))
-            return None
-        dst, tag = self._peer(dst, "dst"), _tag(tag)
-        entry = self._begin("send", (dst,))
-        queue, send = self._communicator.queues.to(dst), self._messages.send
-        if not async_op:
-            return queue.run(entry, send, x, dst, tag, None, miss is Miss.UNKNOWN)
-        held = Snapshot(x, None)
-        return queue.submit(entry, lambda: held.finish(send(held.x, dst, tag, held.check)))
-
-    @overload
-    def recv(
-        self,
-        src: int,
-        tag: int = ...,
-        device: object = ...,
-        *,
-        out: Tree = ...,
-        async_op: Literal[False] = ...,
-    ) -> Tree: ...
-    @overload
-    def recv(
-        self,
-        src: int,
-        tag: int = ...,
-        device: object = ...,
-        *,
-        out: Tree = ...,
-        async_op: Literal[True],
-    ) -> Future[Tree]: ...
-    @overload
-    def recv(
-        self, src: int, tag: int = ..., device: object = ..., *, out: Tree = ..., async_op: bool
-    ) -> Any: ...
-    @entry_point
-    def recv(
-        self,
-        src: int,
-        tag: int = 0,
-        device: object = None,
-        *,
-        out: Tree = None,
-        async_op: bool = False,
-    ) -> object:
-        """Return the oldest value that rank `src` has sent with this `tag`.
-
-        It has the sender's shape and keys. It lands in `out`, else on `device`, else on the group's
-        device. See `Group` for `async_op`.
-
-        >>> def talk(w):
-        ...     return w.send(np.arange(2), 1) if w.is_main else w.recv(0, device="torch:cpu")
-        >>> collectives.launch(talk, 2)
-        [None, tensor([0, 1])]
-        """
-        miss = None if async_op or device is not None else self._messages.replay_recv(out, src, tag)
-        if miss is not None and type(miss) is not Miss:
-            self._begin("recv", (src,))
-            return miss
-        src, tag = self._peer(src, "src"), _tag(tag)
-        entry = self._begin("recv", (src,))
-        queue, recv = self._messages.queue_from(src, tag), self._messages.recv
-        onto = None if device is None else parse_device(device)
-        if not async_op:
-            return queue.run(entry, recv, src, tag, onto, out, False, miss is Miss.UNKNOWN)
-        held = Snapshot(None, out)
-        return queue.submit(entry, lambda: held.finish(recv(src, tag, onto, held.out, True)))
-
-    def _peer(self, value: object, name: str) -> int:
-        peer = parse_int(value, name)
-        if not 0 <= peer < self.size:
-            raise OutOfRangeError(f"{name} is {peer}, but the ranks are 0 to {self.size - 1}.")
-        if peer == self.rank:
-            raise ArgumentError(f"{name} is {peer}, which is this rank itself.")
-        return peer
-
     @entry_point
     def replicate(self, x: T) -> T:
         """Copy `x`, with no communication. The backward pass sums the ranks' gradients.
@@ -306,10 +209,11 @@ class Group(Operations):
                 backend.synchronize(device)
 
     @entry_point
-    def new_group(self, ranks: Iterable[int]) -> "Group | None":
+    def new_group(self, ranks: Iterable[int], *, members_only: bool = False) -> "Group | None":
         """Make a group of the positions `ranks`, in that order.
 
-        All ranks call it, with the same list. Those that are left out get None.
+        All ranks call it, with the same list. Those that are left out get None. With
+        `members_only`, those need not call it, and the members' lists are not compared.
 
         >>> collectives.launch(lambda w: (group := w.new_group([2, 0])) and group.rank, 3)
         [1, None, 0]
@@ -323,6 +227,8 @@ class Group(Operations):
                 raise ArgumentError(f"ranks is {chosen}. Name at least one, and none twice.")
             return chosen
 
+        if members_only:
+            return self._subgroup(chosen) if self.rank in (chosen := tuple(positions())) else None
         lists = self._communicator.all_gather_ints("new_group", positions)
         require_equal(lists, lambda chosen: f"ranks={list(chosen)}")
         return self._subgroup(lists[0]) if self.rank in lists[0] else None
@@ -396,10 +302,3 @@ def _raise_first(unheard: list[BaseException]) -> None:
         others = f" {len(unheard) - 1} more failed after it." if unheard[1:] else ""
         unheard[0].add_note(f"It was a non-blocking call, and nobody asked its future.{others}")
         raise unheard[0]
-
-
-def _tag(value: object) -> int:
-    tag = parse_int(value, "tag")
-    if not -(2**63) <= tag < 2**63:
-        raise ArgumentError(f"tag is {tag}, but must fit in 64 bits.")
-    return tag

@@ -136,6 +136,7 @@ class Inbox:
         """The thread that is waiting on the link for the next message."""
         self._wanted: set[int] = set()  # the tags of the other receives
         self._link_free = True
+        self._reader_is_patient = False  # so that those who wait behind it keep their own deadlines
         self._peer_is_done = False
         self._failures: list[Exception] = []  # met on behalf of a posted receive
 
@@ -159,11 +160,18 @@ class Inbox:
         """A tag of `posted` that is decided, or None after a message with another."""
         try:
             if not self._communicator.ended:
-                self._guarded(lambda: self._advance(self.posted))
+                self._guarded(lambda: self._advance(self._any_posted_is_decided))
         except Exception as error:
             self._failures.append(error)
         with self.changed:
             return next(filter(self.is_decided, self.posted), None)
+
+    def listen(self, content: Callable[[], bool]) -> None:
+        """Read the next message, however late it comes, unless the caller is `content` first."""
+        self._guarded(lambda: self._advance(content, patient=True))
+
+    def _any_posted_is_decided(self) -> bool:
+        return not self.posted or any(map(self.is_decided, self.posted))
 
     def _guarded(self, work: Callable[[], T]) -> T:
         try:
@@ -178,7 +186,7 @@ class Inbox:
         communicator = self._communicator
         self._wanted.add(tag)
         while not self.is_decided(tag):
-            self._advance([tag])
+            self._advance(lambda: self.is_decided(tag))
         self._wanted.discard(tag)
         if communicator.ended and not self.holds(tag):
             return communicator.refusal()
@@ -210,19 +218,21 @@ class Inbox:
         self._remove(message)
         return finish
 
-    def _advance(self, tags: Collection[int]) -> None:
-        """Read the next message, unless one of these tags is decided first."""
-
-        def decided() -> bool:
-            return not tags or any(map(self.is_decided, tags))
-
+    def _advance(self, decided: Callable[[], bool], patient: bool = False) -> None:
+        """Read the next message, unless the caller's wait is `decided` first."""
+        communicator = self._communicator
+        timeout = None if patient else communicator.timeout
         with self.changed:
-            while not self.changed.wait_for(lambda: self._link_free or decided()):
-                pass  # whoever has the link has a deadline
+            while not self.changed.wait_for(lambda: self._link_free or decided(), timeout):
+                # Any other reader has a deadline of its own, if time passes at all.
+                if self._reader_is_patient or communicator.queues.scheduler.takes_turns:
+                    raise communicator.link.missing([self._peer], timeout)
             if decided():
                 return
             self._link_free, self.reader = False, threading.current_thread()
-        if message := self._read():
+            self._reader_is_patient = patient
+        if message := self._read(timeout):
+            self._reader_is_patient = False
             expected = message.tag in self._wanted or message.tag in self.posted
             if not expected or self.holds(message.tag):
                 self._set_aside(message)
@@ -252,11 +262,11 @@ class Inbox:
     def _fill(self, array: Array) -> None:
         self._communicator.link.exchange((), [(self._peer, array)], self._communicator.timeout, 1)
 
-    def _read(self) -> Message | None:
+    def _read(self, timeout: float | None) -> Message | None:
         """The start of the next message, or None if the peer will send no more."""
         body, peer = np.empty(FIRST_BYTES, BYTE), self._peer
         try:
-            self._fill(body)
+            self._communicator.link.exchange((), [(peer, body)], timeout, 1)
         except PeerError as error:
             if error._kind == "left" and error.ranks == (peer,):
                 return None

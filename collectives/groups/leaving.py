@@ -11,7 +11,7 @@ from collectives.groups.communicator import Communicator
 from collectives.groups.futures import CallFuture
 from collectives.groups.hangs.recorder import site_of
 from collectives.groups.inbox import post_end
-from collectives.groups.receives import ReceiveQueue
+from collectives.groups.receives import Receives
 
 # The waits for a peer that may still send. They add up to three seconds.
 _PAUSES = (0.02, 0.08, 0.3, 0.6, 2.0)
@@ -44,7 +44,7 @@ def _finish_calls(leaving: Sequence[Communicator]) -> set[CallFuture]:
         return [future for each in leaving for future in each.queues.pending()]
 
     for each in leaving:
-        each.queues.drain(lambda future: not isinstance(future.queue, ReceiveQueue))
+        each.queues.drain(lambda future: not isinstance(future.queue, Receives))
     told: set[tuple[str, int]] = set()
     for pause in _PAUSES:
         while (futures := pending()) and (
@@ -57,7 +57,7 @@ def _finish_calls(leaving: Sequence[Communicator]) -> set[CallFuture]:
 
 
 def _is_under_way(future: CallFuture) -> bool:
-    return not isinstance(future.queue, ReceiveQueue) or future.queue.matched
+    return not isinstance(future.queue, Receives) or future.queue.matched
 
 
 def _tell_receivers(leaving: Sequence[Communicator], told: set[tuple[str, int]]) -> None:
@@ -82,7 +82,7 @@ def _drop_unmatched(leaving: Sequence[Communicator], given_up: set[CallFuture]) 
     sites: dict[str, None] = {}
     for each in leaving:
         for future in list(each.queues.unheard):
-            error = future.error() if isinstance(future.queue, ReceiveQueue) else None
+            error = future.error() if isinstance(future.queue, Receives) else None
             no_sender = isinstance(error, PeerError) and error._kind == "left"
             if future.entry and (
                 no_sender or (future in given_up and (error or not future.finished()))

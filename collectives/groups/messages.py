@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from collectives.core.specs import Device, Specs, Tensor, Tree
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Reader
 from collectives.groups import inbox
+from collectives.groups.any_source import AnySource
 from collectives.groups.communicator import Communicator
 from collectives.groups.handshake.descriptions import Description, Descriptions
 from collectives.groups.handshake.frames import check_length
@@ -138,6 +140,7 @@ class Messages:
         self._recv_plans: BoundedCache[_RecvPlan] = BoundedCache()
         self._matchers: dict[int, Matcher] = {}
         self._held: Held = {}
+        self._any_source = AnySource(communicator, self._queue_from)
         self._sends = self._recvs = None
         self._ring_bytes = 0
         self.replay_send: _Replay = lambda x, peer, tag: Miss.DECLINED
@@ -148,9 +151,8 @@ class Messages:
             self._ring_bytes = link.box_bytes * link.box_count
             sent, come = link.outboxes, link.inboxes
             self._sends = make(sent.next_box, sent.advance, link.box_bytes, link.box_count, busy)
-            self._recvs = make(
-                come.next_box, come.advance, link.box_bytes, link.box_count, (*busy, self._held)
-            )
+            reading = *busy, self._held, self._any_source.listeners
+            self._recvs = make(come.next_box, come.advance, link.box_bytes, link.box_count, reading)
             self.replay_send, self.replay_recv = self._sends.send, self._recvs.recv
 
     def send(
@@ -194,7 +196,10 @@ class Messages:
 
         return tell
 
-    def queue_from(self, peer: int, tag: int) -> WorkQueue:
+    def queue_from(self, peer: int | None, tag: int) -> WorkQueue:
+        return self._any_source.queue(tag) if peer is None else self._queue_from(peer, tag)
+
+    def _queue_from(self, peer: int, tag: int) -> ReceiveQueue:
         communicator = self._communicator
 
         def make() -> ReceiveQueue:
@@ -205,8 +210,18 @@ class Messages:
         return communicator.queues.named((peer, tag), make)
 
     def recv(
-        self, peer: int, tag: int, device: Device | None, out: Tree, posted: bool, new: bool = False
-    ) -> Tree:
+        self,
+        peer: int | None,
+        tag: int,
+        device: Device | None,
+        out: Tree,
+        posted: bool,
+        new: bool = False,
+    ) -> tuple[Tree, int]:
+        """The value and its sender. `new` is as in `send`."""
+        if peer is None:
+            from_peer = partial(self.recv, tag=tag, device=device, out=out, posted=posted)
+            return self._any_source.receive(tag, from_peer, posted)
         options = _RECV._replace(device=device) if device else _RECV
         invocation, description = self._describe(
             options, None, out, self._communicator.world.device
@@ -228,7 +243,7 @@ class Messages:
             checks = result_guards(plan.layout.targets, invocation.described_out[1])
             checks += (lambda: world.device is default,) * (out is None)
             _offer(self._recvs, plan.text, out, plan.layout.targets, plan.layout.targets, checks)
-        return result
+        return result, peer
 
     def _record(self, invocation: Invocation, specs: Specs) -> None:
         name, transport = invocation.options.request.operation, self._communicator.transport

@@ -75,7 +75,7 @@ def plan_call(
             name, algorithm = streamed(link, call, wanted)
         move = partial(_through_host, Allocation(backends, targets), algorithm)
         # The eager protocol copies its payload before anything is written.
-        read = _Staging(results, call, sources, reads, name == "eager").read
+        read = _Staging(results, call, rank, sources, reads, name == "eager").read
     else:
         name, move = communicator.transport, partial(_on_link, native, len(writes))
         planned = planned._replace(native=True)
@@ -169,7 +169,13 @@ class _Staging:
     """Reads the tensors at `reads` as host arrays, and takes the short path for a dense `out`."""
 
     def __init__(
-        self, results: Results, call: Call, specs: list[TensorSpec], reads: list[int], copied: bool
+        self,
+        results: Results,
+        call: Call,
+        rank: int,
+        specs: list[TensorSpec],
+        reads: list[int],
+        copied: bool,
     ) -> None:
         dtypes = [leaf.dtype for leaf in call.leaves]
         self._read = Reader(results.layout.backends, list(zip(specs, dtypes))).read
@@ -177,6 +183,11 @@ class _Staging:
         self._dense: OutputLayout | None = results.layout if results.one_out and dtypes else None
         uncast = [spec.dtype for spec in specs] == dtypes
         self._in_place = uncast and (copied or bool(results.layout.overwrites))
+        self._own_part = None  # its offset in a gathered result, where FSDP keeps its input
+        if uncast and self._dense and call.operation == "all_gather" and not call.leaf.concat_dim:
+            self._own_part = (
+                sum(spec.size for spec in call.leaf.sources[:rank]) * dtypes[0].itemsize
+            )
 
     def read(self, invocation: Invocation) -> list[Array]:
         out, tensors = invocation.out, invocation.tensors
@@ -186,10 +197,16 @@ class _Staging:
             return [view]
         arrays = self._read(list(map(tensors.__getitem__, self._reads)))
         if view is not None and (
-            self._copied or not (arrays and np.may_share_memory(view, arrays[0]))
+            self._copied
+            or not (arrays and np.may_share_memory(view, arrays[0]))
+            or (arrays[0].flags.c_contiguous and _offset(arrays[0], view) == self._own_part)
         ):
             invocation.view = view
         return arrays
+
+
+def _offset(part: Array, whole: Array) -> int:
+    return part.ctypes.data - whole.ctypes.data
 
 
 def _through_host(

@@ -63,21 +63,34 @@ class Matcher:
             return self._thread is threading.current_thread()
 
 
-class ReceiveQueue(WorkQueue):
-    """The receives from one peer with one tag. It borrows the matcher's thread for each."""
-
-    def __init__(self, communicator: Communicator, matcher: Matcher, tag: int) -> None:
-        super().__init__(communicator.queues)
-        self._matcher, self.tag = matcher, tag
+class Receives(WorkQueue):
+    """A queue whose calls may never end, since no message need come."""
 
     @property
     def matched(self) -> bool:
         """Whether the message of its oldest receive has come."""
-        return self._matcher.inbox.holds(self.tag)
+        raise NotImplementedError
+
+
+class ReceiveQueue(Receives):
+    """The receives from one peer with one tag. It borrows the matcher's thread for each."""
+
+    def __init__(self, communicator: Communicator, matcher: Matcher, tag: int) -> None:
+        super().__init__(communicator.queues)
+        self._matcher, self.inbox, self.tag = matcher, matcher.inbox, tag
+
+    @property
+    def matched(self) -> bool:
+        return self.inbox.holds(self.tag)
+
+    @property
+    def offers(self) -> bool:
+        """Whether a message has come for which no receive is posted here."""
+        return self.matched and ((last := self.last) is None or last.finished())
 
     def serve_one(self) -> None:
         with self._free_turn(), self._lock:  # a blocking receive may have been first
-            if not (self._matcher.inbox.is_decided(self.tag) and self._matcher.unpark(self)):
+            if not (self.inbox.is_decided(self.tag) and self._matcher.unpark(self)):
                 return
             self._thread = threading.current_thread()
         with contextlib.suppress(queue.Empty):

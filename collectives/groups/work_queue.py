@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import TypeVar, cast
 from weakref import WeakValueDictionary
 
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError, add_context
@@ -17,6 +17,7 @@ from collectives.plugins.registry import registry
 from collectives.transports.scheduler import Scheduler
 
 T = TypeVar("T")
+Q = TypeVar("Q", bound="WorkQueue")
 
 _IDLE_SECONDS = 1.0  # before a queue's thread ends; the next call starts another
 _JOIN_SECONDS = 1.0
@@ -45,10 +46,10 @@ class WorkQueues:
     def to(self, peer: int) -> "WorkQueue":
         return self.named(peer, lambda: WorkQueue(self))
 
-    def named(self, key: object, make: Callable[[], "WorkQueue"]) -> "WorkQueue":
+    def named(self, key: object, make: Callable[[], Q]) -> Q:
         """A queue of messages, which lasts as long as it is in use."""
         with self._lock:
-            return self._of_messages.get(key) or self._of_messages.setdefault(key, make())
+            return cast(Q, self._of_messages.get(key) or self._of_messages.setdefault(key, make()))
 
     def hear(self, error: BaseException | None) -> None:
         """Note an error that has reached the program."""

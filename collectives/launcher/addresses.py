@@ -13,7 +13,10 @@ _BARE_HOST = re.compile(r"localhost|[0-9]+(\.[0-9]+){3}")  # as a path, it would
 def parse_address(address: object) -> tuple[str, int | None]:
     """A host and its port, or an absolute path and None."""
     if not isinstance(address, str | os.PathLike) or not os.fspath(address):
-        raise UnsupportedError(f"address must be 'host:port' or a file path, but is {address!r}.")
+        raise UnsupportedError(
+            f"address must be 'host:port' or a file path, or for gloo or NCCL a torch Store, but "
+            f"is {address!r}."
+        )
     if not isinstance(address, str) or not _names_a_host(address):
         return os.path.abspath(os.fsdecode(address)), None
     match = _HOST_AND_PORT.fullmatch(address.strip().removeprefix("tcp://"))

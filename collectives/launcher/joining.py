@@ -3,6 +3,7 @@
 import atexit
 import os
 import traceback
+from typing import Protocol
 
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int
@@ -22,6 +23,12 @@ from collectives.transports.threads import Hub, ThreadLink
 _SHM = shm.SharedMemory.name
 _open_worlds: list[tuple[int, Group]] = []  # with the process that joined each
 _initial: Group | None = None
+
+
+class Store(Protocol):
+    """A `torch.distributed.Store`."""
+
+    def num_keys(self) -> int: ...
 
 
 @entry_point
@@ -70,7 +77,7 @@ def _from_environment(name: str, timeout: float | None) -> Group:
 
 @entry_point
 def connect(
-    address: "str | os.PathLike[str]",
+    address: "str | os.PathLike[str] | Store",
     rank: int,
     size: int,
     timeout: float | None = DEFAULT_TIMEOUT,
@@ -79,8 +86,9 @@ def connect(
     """Wait for `size` processes to call this with one `address`, and return their world.
 
     At `"host:port"`, rank 0 listens, and the ranks may be anywhere. A file path joins processes of
-    one user on one machine. `timeout` bounds the wait for them, and then each wait within a call.
-    No framework's global state is touched, so each process may have a world of its own besides.
+    one user on one machine, and a torch `Store` any that share it. `timeout` bounds the wait for
+    them, and then each wait within a call. No framework's global state is touched, so each
+    process may have a world of its own besides.
     """
     rank, size, timeout = parse_int(rank, "rank"), parse_int(size, "size"), parse_timeout(timeout)
     if size < 1:
@@ -88,6 +96,9 @@ def connect(
     if not 0 <= rank < size:
         raise OutOfRangeError(f"rank is {rank}, but the ranks are 0 to {size - 1}.")
     name = _parse_transport(transport)
+    for candidate in [] if isinstance(address, str | os.PathLike) else _candidates(name):
+        if link := candidate.meet_in_store(address, rank, size, timeout):
+            return _kept(select_transport(link, candidate, name, timeout))
     meeting = Meeting(rank, size, timeout, *parse_address(address))
     if meeting.port is None and (name == _SHM or (name == AUTO and not shm.unavailable())):
         return _kept(Group(shm.SharedMemory().open(meeting), _SHM, timeout))
@@ -103,15 +114,23 @@ def connect(
 
 
 @entry_point
-def wrap(handle: object, timeout: float | None = DEFAULT_TIMEOUT) -> Group:
+def wrap(
+    handle: object, timeout: float | None = DEFAULT_TIMEOUT, transport: str | None = None
+) -> Group:
     """A world of the ranks of a torch `ProcessGroup` or an mpi4py communicator. All call it.
 
     It has connections of its own, so its calls, its failures and its closing leave `handle` usable.
+    It stays on the handle's engine, unless `transport` is another's name, or "auto" as in `init`.
     """
     timeout = parse_timeout(timeout)
-    for transport in known_transports():
-        if link := transport.wrap(handle, timeout):
-            return _kept(Group(link, transport.name, timeout))
+    name = None if transport is None else _parse_transport(transport)
+    for candidate in known_transports() if name is None else _candidates(name):
+        if link := candidate.wrap(handle, timeout):
+            if name is None:
+                return _kept(Group(link, candidate.name, timeout))
+            return _kept(select_transport(link, candidate, name, timeout))
+    if name not in (None, AUTO, _SHM):
+        raise UnsupportedError(f"'{name}' cannot join the ranks of {handle!r}. Try 'auto'.")
     raise UnsupportedError(
         f"handle is {handle!r}, but must be a torch ProcessGroup or an mpi4py communicator that "
         "this process is a member of."

@@ -203,5 +203,11 @@ class Transport:
         """A link among the ranks of an engine's own group object, or None if it is not one."""
         return None
 
+    def meet_in_store(
+        self, store: object, rank: int, size: int, timeout: float | None
+    ) -> Link | None:
+        """Join the other ranks through a framework's key-value store; None if it is not one."""
+        return None
+
     def abort(self) -> None:
         """Called at exit after an error that ended the program, once its worlds are closed."""

@@ -45,19 +45,24 @@ def run(plan: "Plan", invocation: "Invocation") -> Tree:
 
 
 def entry_point(operation: Callable[P, T]) -> Callable[P, T]:
-    """Name the operation in its errors, and keep `torch.compile` from tracing into it."""
-    untraced = None
+    """Name the operation in errors and torch's profiles, and hide it from `torch.compile`."""
+    modules, untraced = sys.modules, {}
+
+    def profiled(*args: P.args, **kwargs: P.kwargs) -> T:
+        with modules["torch"].profiler.record_function(f"collectives:{operation.__name__}"):
+            return operation(*args, **kwargs)
 
     @functools.wraps(operation)
     def enter(*args: P.args, **kwargs: P.kwargs) -> T:
-        nonlocal untraced
+        profiler = modules.get("torch.autograd.profiler")
+        chosen = profiled if getattr(profiler, "_is_profiler_enabled", False) else operation
         try:
             # torch.compile rewrites NumPy code too, so this cannot wait for the torch backend.
-            if "torch._dynamo.decorators" not in sys.modules:
-                return operation(*args, **kwargs)
-            if untraced is None:
-                untraced = sys.modules["torch"].compiler.disable(operation)
-            return untraced(*args, **kwargs)  # type: ignore[no-any-return]
+            if "torch._dynamo.decorators" not in modules:
+                return chosen(*args, **kwargs)
+            if chosen not in untraced:
+                untraced[chosen] = modules["torch"].compiler.disable(chosen)
+            return untraced[chosen](*args, **kwargs)  # type: ignore[no-any-return]
         except CollectiveError as error:
             raise_if_interrupt(error)  # which inner code may have taken for a fault of its own
             add_context(error, operation.__name__)

@@ -3,10 +3,13 @@
 pytest loads this wherever the library is installed, so it imports nothing more until it is used.
 """
 
+import os
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
     from collectives.runtime.tracing import Trace
 
 __all__ = ["RanksRun", "collective_calls", "run_ranks"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,8 @@ def run_ranks() -> Callable[..., RanksRun]:
 
     It takes the `transport` and `timeout` of `launch`. The timeout is 30 s, so that a deadlock
     fails its test soon; on "simulated" it does so at once. An exception on any rank, a failed
-    assert included, is raised in the test.
+    assert included, is raised in the test. With `torch_distributed=True`, each rank has
+    `torch.distributed` set up on its world, and those calls are recorded too.
     """
     return _run_ranks
 
@@ -68,10 +74,24 @@ def _run_ranks(
     size: int,
     transport: str = "threads",
     timeout: float | None = 30,
+    *,
+    torch_distributed: bool = False,
 ) -> RanksRun:
     __tracebackhide__ = True
-    outcomes = collectives.launch(partial(_traced, fn), size, transport, timeout)
+    job = partial(_traced, fn)
+    with ExitStack() as stack:
+        if torch_distributed:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="collectives-"))
+            job = partial(_with_torch_distributed, job, os.path.join(folder, "store"))
+        outcomes = collectives.launch(job, size, transport, timeout)
     return RanksRun([result for result, _ in outcomes], [calls for _, calls in outcomes])
+
+
+def _with_torch_distributed(job: "Callable[[Group], T]", store_path: str, world: "Group") -> T:
+    from collectives_c10d.ranks import torch_distributed
+
+    with torch_distributed(world, store_path):
+        return job(world)
 
 
 def _traced(fn: "Callable[[Group], object]", world: "Group") -> "tuple[object, Trace]":

@@ -287,3 +287,15 @@ def test_a_ragged_exchange_of_strided_pieces(ranks):
             assert_same(result, whole[spec.slices()])
 
     ranks(3).run(check)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_gathered_input_may_be_its_own_part_of_out_or_miss_that(ranks, shift):
+    def check(world):
+        parts = members(world, lambda rank: (100_000 + rank, 2))
+        start, expected = sum(map(len, parts[: world.rank])) + shift, np.concatenate(parts)
+        memory = np.zeros((len(expected) + 1, 2), "f4")
+        (x := memory[start:][: len(parts[world.rank])])[:] = parts[world.rank]
+        assert_same(world.all_gather(x, out=memory[:-1]), expected)
+
+    ranks(3).run(check)

@@ -11,7 +11,7 @@ class _LibraryModules(dict[str, bool]):
     """Whether a module is part of Python, of this library, of a plugin or of its framework."""
 
     def __missing__(self, module: str) -> bool:
-        packages = {"collectives", *sys.stdlib_module_names}
+        packages = {"collectives", "collectives_c10d", *sys.stdlib_module_names}
         for plugin in registry.plugins():
             names = plugin.framework, plugin.entry_point and plugin.entry_point.module
             packages.update(name.partition(".")[0] for name in names if name)

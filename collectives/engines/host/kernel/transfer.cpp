@@ -58,6 +58,10 @@ void Batch::add(const Shape& shape, const std::vector<size_t>& extents,
                 const std::vector<char*>& origins, const std::vector<ptrdiff_t>& strides) {
   const size_t dims = extents.size(), operands = origins.size();
   auto stride = [&](size_t operand, size_t dim) { return strides[operand * dims + dim]; };
+  // A rank's own part of a gather in place is where it belongs already.
+  if (!shape.fold && operands == 2 && origins[0] == origins[1] &&
+      std::equal(strides.begin(), strides.begin() + dims, strides.begin() + dims))
+    return;
 
   // Walk in the memory order of the first target, and merge the dims that all operands allow.
   size_t order[kMaxDims];
