@@ -20,7 +20,7 @@ import collectives
 from benchmarks.ranks import run_race, start_gloo
 from benchmarks.report import print_table, size, timed
 
-LAYERS, WIDTH, HEAD, BATCH, TOKENS = 4, 256, 32, 2, 32
+LAYERS, WIDTH, HEAD, BATCH, TOKENS = 4, 256, 32, 1, 16
 BACKENDS = ("collectives", "gloo")
 
 
@@ -40,7 +40,9 @@ class Block(nn.Module):
 
 
 def ddp(model, group):
-    return nn.parallel.DistributedDataParallel(model, process_group=group)
+    return nn.parallel.DistributedDataParallel(
+        model, process_group=group, gradient_as_bucket_view=True
+    )
 
 
 def fsdp2(model, group):

@@ -17,7 +17,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def only(tensors: Any) -> Tensor:
     """The tensor of a list of one, as torch passes it; or a bare one."""
-    if isinstance(tensors, Tensor):
+    if type(tensors) is not list and isinstance(tensors, Tensor):  # which alone is slow
         return tensors
     if len(tensors) != 1:
         raise UnsupportedError(f"a rank passes one tensor, not a list of {len(tensors)}.")
@@ -81,7 +81,7 @@ class Outputs:
         """An `out` for this tensor, which starts with its values."""
         data = _data(tensor)
         if data.is_contiguous():
-            return data.flatten()
+            return data if data.ndim == 1 else data.flatten()
         self._copies.append((data, copy := data.contiguous().flatten()))
         return copy
 

@@ -32,6 +32,7 @@ from collectives_c10d.work import Work, Works, in_callback
 Tensors = Sequence[Tensor]
 
 _SEND, _RECV = (inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
+_DONE = Work(Outputs(()))  # for blocking calls, whose callers only wait
 _MOST_FRAMES = 7  # from there to here
 
 
@@ -55,16 +56,21 @@ class Operations(dist.ProcessGroup):
         nested, timeout = in_callback.get(), seconds(opts.timeout)
         while self._with_futures and not nested:
             self._with_futures.popleft().await_callbacks()
-        if opts.asyncOp and not nested:
+        if (asynchronous := opts.asyncOp) and not nested:
             future = call(*args, async_op=True, **kwargs)
             return self._noted(Work(outputs, future, timeout, self._on_future))
         if timeout is None:
-            return Work.done(outputs, call(*args, **kwargs))
-        usual, self.group.timeout = self.group.timeout, timeout
-        try:
-            return Work.done(outputs, call(*args, **kwargs))
-        finally:
-            self.group.timeout = usual
+            returned = call(*args, **kwargs)
+        else:
+            usual, self.group.timeout = self.group.timeout, timeout
+            try:
+                returned = call(*args, **kwargs)
+            finally:
+                self.group.timeout = usual
+        if asynchronous:
+            return Work.done(outputs, returned)
+        outputs.finish(returned)
+        return _DONE
 
     def _on_future(self, work: Work) -> None:
         if self.group.transport == "simulated":  # a wait in torch's C++ would keep the turn

@@ -7,17 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-_OPS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.PREMUL_SUM: "sum",
-    ReduceOp.AVG: "mean",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "and",
-    ReduceOp.BOR: "or",
-    ReduceOp.BXOR: "xor",
-}
+_NAMES = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min"}
+_NAMES |= {"MAX": "max", "BAND": "and", "BOR": "or", "BXOR": "xor"}
+# By number, since torch's members take microseconds to hash or compare.
+_OPS = {int(getattr(ReduceOp.RedOpType, theirs)): ours for theirs, ours in _NAMES.items()}
+_PREMUL_SUM = int(ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 _ON_BOOLS = {"sum": "or", "prod": "and"}
 _NO_TIME = timedelta(0)
 
@@ -38,7 +32,7 @@ class _Loose:
 
 
 def options_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    values = (*positional, *named.values())
+    values = (*positional, *named.values()) if named else positional
     return values[0] if len(values) == 1 and hasattr(values[0], "asyncOp") else _Loose(values)
 
 
@@ -50,7 +44,7 @@ def seconds(timeout: timedelta | None) -> float | None:
 def reduction(options: Any, x: Tensor) -> tuple[Tensor, str]:
     """The terms to reduce, and the name of the reduction."""
     given = options.reduceOp
-    name = _OPS[kind := given.op]
-    if kind == ReduceOp.PREMUL_SUM:
+    name = _OPS[kind := int(given.op)]
+    if kind == _PREMUL_SUM:
         return x * given.__getstate__()[1], name
     return x, _ON_BOOLS.get(name, name) if x.dtype is torch.bool else name

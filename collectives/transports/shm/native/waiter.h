@@ -34,7 +34,8 @@ class Waiter {
  private:
   using Clock = std::chrono::steady_clock;
   using Microseconds = std::chrono::microseconds;
-  static constexpr Microseconds kPolling{500}, kSelfishPolling{5};
+  static constexpr Microseconds kPolling{500}, kSelfishPolling{5}, kWakeUp{200};
+  static constexpr int kSkips = 8;
   // After a yield this long, another thread has run; and after this long, a whole slice is lost.
   static constexpr Microseconds kTurn{4}, kSlice{1000};
   static constexpr int kTurns = 2;  // with more, ranks that all poll only get in each other's way
@@ -43,6 +44,7 @@ class Waiter {
   bool poll(const Counter& counter, Counter::Count target) {
     auto now = Clock::now();
     const bool gives_way = now >= selfish_until_.load(std::memory_order_relaxed);
+    if (!gives_way && outlasts_a_wake_up(counter, target)) return true;
     const auto stop = now + (gives_way ? kPolling : kSelfishPolling);
     for (int turns = 0; now < stop && turns < kTurns;) {
       for (int i = 0; i < 16; ++i, relax())
@@ -59,6 +61,18 @@ class Waiter {
     return counter.reached(target);
   }
 
+  // Two ranks in lockstep that have cores of their own would otherwise take turns to sleep, since
+  // each gives up before the other has woken. Where this fails, it is seldom tried.
+  bool outlasts_a_wake_up(const Counter& counter, Counter::Count target) {
+    if (const int left = skips_.load(std::memory_order_relaxed)) {
+      skips_.store(left - 1, std::memory_order_relaxed);
+      return false;
+    }
+    if (spin(counter, target, kWakeUp)) return true;
+    skips_.store(kSkips, std::memory_order_relaxed);
+    return false;
+  }
+
   static void relax() {
 #if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
@@ -68,6 +82,7 @@ class Waiter {
   }
 
   std::atomic<Clock::time_point> selfish_until_{Clock::time_point{}};
+  std::atomic<int> skips_{0};
 };
 
 }  // namespace collectives
