@@ -22,7 +22,7 @@ def test_the_example_and_the_manuals_tests_pass_in_a_project_of_their_own(tmp_pa
     command = [sys.executable, "-m", "pytest", "-q"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=110)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"{6 + 6} passed" in done.stdout
+    assert f"{6 + 7} passed" in done.stdout
 
 
 def test_the_plugin_loads_nothing_until_it_is_used():
