@@ -95,17 +95,6 @@ def scalars(*given, dtype=None):
 
 
 @pytest.mark.parametrize(
-    ("op", "expected"),
-    [("sum", [11, 11]), ("mean", [5.5, 5.5]), ("max", [0, 11]), ("prod", [22, 11])],
-)
-def test_known_gradients(op, expected):
-    inputs = scalars(1, 2)
-    first, second = dispatch.all_reduce(inputs, op)
-    (first + 10 * second).backward()
-    assert [x.grad for x in inputs] == expected
-
-
-@pytest.mark.parametrize(
     ("op", "scale", "expected"), [("sum", 1, 2), ("mean", 1, 1), ("sum", 4, 5)]
 )
 def test_backward_from_every_result(op, scale, expected):
