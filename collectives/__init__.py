@@ -29,6 +29,7 @@ _HOMES = {
     "plugins.hooks": "hookimpl",
     "plugins.local": "Autograd Local",
     "plugins.registry": "register unregister",
+    "plugins.transforms": "TracedCall Transforms",
     "plugins.transport": "Link LinkRunner Meeting Parcels SideChannel Transport",
     "groups": "Group",
     "launcher": "Worker Workers connect init launch wrap",
@@ -79,6 +80,8 @@ if _typing.TYPE_CHECKING:
     from collectives.plugins.local import Local as Local
     from collectives.plugins.registry import register as register
     from collectives.plugins.registry import unregister as unregister
+    from collectives.plugins.transforms import TracedCall as TracedCall
+    from collectives.plugins.transforms import Transforms as Transforms
     from collectives.plugins.transport import Link as Link
     from collectives.plugins.transport import LinkRunner as LinkRunner
     from collectives.plugins.transport import Meeting as Meeting

@@ -22,9 +22,11 @@ class _Plugins(dict[str, Any]):
 def register() -> None:
     """Make the name known to torch. Only with TORCH_DEVICE_BACKEND_AUTOLOAD=0 need you call it."""
     with contextlib.suppress(Exception):  # an error here would fail `import torch` itself
+        from torch.backends import cuda
         from torch.distributed import Backend
 
-        Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        devices = ["cpu", "cuda"] if cuda.is_built() else ["cpu"]
+        Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
         Backend._plugins = _Plugins(Backend._plugins.items())
 
 

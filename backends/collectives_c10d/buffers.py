@@ -43,6 +43,10 @@ def _data(tensor: Tensor) -> Tensor:
             raise UnsupportedError(f"a {type(tensor).__name__} is not plain memory.")
     if tensor.layout is not torch.strided:
         raise UnsupportedError("only all_reduce takes a sparse tensor. Use .to_dense().")
+    if tensor.is_inference():  # which only inference_mode may write, unlike a twin on its storage
+        with torch.inference_mode(False):
+            place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
     return tensor.data
 
 
@@ -98,18 +102,24 @@ class Outputs:
             raise ArgumentError(f"the outputs must be of one size, but have {sizes} elements.")
         return self.joined(tensors).view(len(sizes), sizes[0])
 
+    @property
+    def in_place(self) -> bool:
+        """Whether the call itself writes all that there is to write."""
+        return not self._copies
+
     def finish(self, returned: Any) -> None:
         if self._expected is not None and returned[1] != self._expected:
             raise MismatchError(
                 f"the ranks sent {returned[1]} elements, but the outputs expect {self._expected}."
             )
         for target, values in self._copies:
-            with torch.inference_mode(target.is_inference()):
-                target.copy_(values.view(target.shape))
+            target.copy_(values.view(target.shape))
 
 
 class SparseSum(Outputs):
     """The sum of sparse tensors, from an `all_gather` of their `entries`."""
+
+    in_place = False
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__([tensor])

@@ -43,6 +43,7 @@ class Operations(dist.ProcessGroup):
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
         self._with_futures: deque[Work] = deque()
+        self._copying: deque[Work] = deque()  # whose outputs are copied after their call
         self._coalesced: list[Work] | None = None
 
     def _issue(
@@ -51,14 +52,20 @@ class Operations(dist.ProcessGroup):
         """Make a collective call.
 
         A future's callbacks may make calls too, as DDP's hooks do. Those block, since they are on
-        the queue's own thread. Later calls wait for them, so that all ranks keep one order.
+        the queue's own thread. Later calls and futures wait for them, so that all ranks keep one order.
         """
         nested, timeout = in_callback.get(), seconds(opts.timeout)
-        while self._with_futures and not nested:
-            self._with_futures.popleft().await_callbacks()
+        if self._with_futures and not nested:
+            self._await_callbacks()
         if (asynchronous := opts.asyncOp) and not nested:
             future = call(*args, async_op=True, **kwargs)
-            return self._noted(Work(outputs, future, timeout, self._on_future))
+            work = Work(outputs, future, timeout, self._on_future)
+            while self._copying and self._copying[0].is_finished:
+                self._copying.popleft()
+            self._copying += [work] * (not outputs.in_place)
+            return self._noted(work)
+        while self._copying and not nested:
+            self._copying.popleft().await_call()
         if timeout is None:
             returned = call(*args, **kwargs)
         else:
@@ -73,10 +80,16 @@ class Operations(dist.ProcessGroup):
         return _DONE
 
     def _on_future(self, work: Work) -> None:
-        if self.group.transport == "simulated":  # a wait in torch's C++ would keep the turn
+        # A wait in torch's C++ would keep the queue's thread, or on "simulated" the turn.
+        if in_callback.get() or self.group.transport == "simulated":
             work.await_call()
         else:
+            self._await_callbacks()
             self._with_futures.append(work)
+
+    def _await_callbacks(self) -> None:
+        while self._with_futures:
+            self._with_futures.popleft().await_callbacks()
 
     def _noted(self, work: Work) -> Work:
         if self._coalesced is not None:

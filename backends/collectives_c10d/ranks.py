@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from collectives import Group
+from collectives import Group, UnsupportedError
 from collectives_c10d import NAME, register
 
 _TABLES = "pg_map pg_names pg_group_ranks pg_backend_config tags_to_pg pg_to_tag pg_coalesce_state"
@@ -86,11 +86,26 @@ def _patched() -> Iterator[None]:
             _worlds[thread] = own
         usual_start(thread)
 
-    usual_start = threading.Thread.start
+    def new_group(
+        size: int, rank: int, ranks: object, backend: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        own = _own_world()
+        if own and own.group.transport == "simulated" and backend != NAME:
+            raise UnsupportedError(
+                f"a group on '{backend}' would wait outside the library, while no other rank runs. "
+                "Name no backend, or use the transport 'threads'."
+            )
+        return usual_new_group(size, rank, ranks, backend, *args, **kwargs)
+
+    usual_start, usual_new_group = (
+        threading.Thread.start,
+        distributed_c10d._new_process_group_helper,
+    )
     isolate = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
     owner = property(lambda mesh: vars(mesh).get("_thread_id"), _set_mesh_owner)
     with (
         patch.object(distributed_c10d, "_world", _WorldByThread(distributed_c10d._world)),
+        patch.object(distributed_c10d, "_new_process_group_helper", new_group),
         patch.object(DeviceMesh, "_thread_id", owner, create=True),
         patch.object(threading.Thread, "start", start),
         patch.object(sys, "excepthook", sys.excepthook),  # which each `init_process_group` wraps

@@ -40,6 +40,8 @@ class Work(dist.Work):
         self._torch_future: torch.futures.Future[Any] | None = None
         on_gpu = future and outputs.results and outputs.results[0].is_cuda
         self._stream = torch.cuda.current_stream(outputs.results[0].device) if on_gpu else None
+        if future and not outputs.in_place:  # a program need never wait for this very call
+            future.add_done_callback(lambda _: self.exception())
 
     @classmethod
     def done(cls, outputs: Outputs, returned: object) -> "Work":
@@ -80,6 +82,10 @@ class Work(dist.Work):
             return False
         self.exception()
         return True
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished
 
     def exception(self) -> Exception | None:
         try:
@@ -133,6 +139,7 @@ class Work(dist.Work):
     def await_call(self) -> None:
         if self._future:
             self._future.exception()
+            self.exception()
 
     def await_callbacks(self) -> None:
         self.await_call()

@@ -17,6 +17,7 @@ from collectives import ArgumentError, Backend, Device, TensorSpec, UnsupportedE
 from collectives_jax.local import WIDE_DTYPES, JaxLocal
 from collectives_jax.names import TRACED, device_for, jax_device, our_device, sharding_for
 from collectives_jax.state import restated
+from collectives_jax.transforms import JaxTransforms
 
 Upload = Callable[[np.ndarray], jax.Array]
 
@@ -96,6 +97,7 @@ class JaxBackend(Backend):
     name = "jax"
     priority = -10
     local = JaxLocal()
+    transforms = JaxTransforms()
 
     def version(self) -> str:
         return jax.__version__

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.shard_alike import shard_alike
 
 from collectives import Call, Declined, Engine, ReduceOp, Weights, dispatch, emulated
 from collectives_jax.local import together
@@ -59,6 +60,8 @@ def _run(call: Call, tensors: Sequence[Array], weights: Weights | None = None) -
             return fold(*primals), tangent
 
     total = fold(*together(tensors))
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        total, _ = shard_alike(total, tensors[0])  # a callback's result is on one device
     if leaf.split_dim is None:
         return [total] * len(leaf.targets)
     ends = [0, *accumulate(leaf.sizes[0])]

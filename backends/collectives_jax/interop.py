@@ -1,4 +1,4 @@
-"""Between sharded tensors and `jax.Array`s with a `NamedSharding`. No shard is copied."""
+"""Between sharded tensors and `jax.Array`s with a `NamedSharding`, and groups on mapped axes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,9 +20,10 @@ from collectives import (
     device_of,
     from_shards,
 )
+from collectives_jax.axis import AxisGroup, axis_group
 from collectives_jax.state import restated
 
-__all__ = ["from_jax", "to_jax"]
+__all__ = ["AxisGroup", "axis_group", "from_jax", "to_jax"]
 
 
 def from_jax(array: jax.Array, mesh: Mesh | None = None) -> Any:
@@ -51,14 +52,15 @@ def _on_every_rank(operation: str, mesh: Mesh | None) -> Iterator[None]:
     """If the block fails on one rank of `mesh`, the others raise too."""
     ranks = sorted(set(mesh.ranks or ())) if mesh and mesh.positions else []
     group = Mesh(-1, group=mesh.group, ranks=ranks).subgroup() if mesh and ranks[1:] else None
+    gather = jax.core.eval_context()(group.all_gather) if group else None  # even under `jit`
     try:
         yield
     except Exception as error:
-        if group:
+        if group and gather:
             text = f"rank {ranks[group.rank]} refused: {str(error).removeprefix(f'{operation}: ')}"
-            group.all_gather(np.frombuffer(f"{text}\0".encode(), np.uint8))
+            gather(np.frombuffer(f"{text}\0".encode(), np.uint8))
         raise
-    if group and (told := group.all_gather(np.zeros(0, np.uint8)).tobytes()):
+    if gather and (told := gather(np.zeros(0, np.uint8)).tobytes()):
         raise MismatchError(f"{operation}: " + told.split(b"\0")[0].decode())
 
 

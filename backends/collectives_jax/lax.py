@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from collectives import Call, Declined, Engine, ReduceOp, Weights
 from collectives_jax.local import JaxLocal, bit_exact, is_narrow_float
 from collectives_jax.names import jax_device
+from collectives_jax.reductions import Reduction
 
 _AXIS = "members"
 # Two threads' collectives, queued in different orders on different devices, would deadlock.
@@ -142,41 +143,5 @@ def _move(call: Call, x: Array) -> Array:
 
 
 def _reduce(call: Call, x: Array, factors: Array | None = None, total: Any = None) -> Array:
-    leaf, divisor = call.leaf, call.members if total is None else total
-    # XLA's min and max drop NaN, and it has no other reductions but the sum. It adds narrow floats
-    # in their own precision, and on the CPU very slowly.
-    if leaf.op not in (ReduceOp.SUM, ReduceOp.MEAN) or is_narrow_float(leaf.dtype):
-        return _fold_shares(call, x, factors, divisor)
-    if factors is not None:
-        x = _weighed(x, factors[lax.axis_index(_AXIS)])
-    if leaf.split_dim is None:
-        x = lax.psum(x, _AXIS)
-    else:
-        x = lax.psum_scatter(x, _AXIS, scatter_dimension=leaf.split_dim, tiled=True)
-    return _local.divide(x, divisor) if leaf.op is ReduceOp.MEAN else x
-
-
-def _fold_shares(call: Call, x: Array, factors: Array | None, divisor: Any) -> Array:
-    """Each member gets one share of every member, and folds them."""
-    op, dim = call.leaf.op, call.leaf.split_dim
-    assert op is not None
-    if dim is None:
-        shares = jnp.pad(x.ravel(), (0, -x.size % call.members)).reshape(call.members, -1)
-    else:
-        shares = jnp.stack(jnp.split(x, call.members, axis=dim))
-    shares = bit_exact(lambda bits: lax.all_to_all(bits, _AXIS, 0, 0), shares)
-    terms = list(shares.astype(np.float32) if is_narrow_float(x.dtype) else shares)
-    if factors is not None:
-        terms = list(map(_weighed, terms, factors))
-    if op is ReduceOp.MEAN:
-        share = _local.divide(_local.fold(ReduceOp.SUM, terms), divisor).astype(x.dtype)
-    else:
-        share = _local.fold(op, terms).astype(x.dtype)
-    if dim is not None:
-        return share
-    whole = bit_exact(lambda bits: lax.all_gather(bits, _AXIS, tiled=True), share)
-    return whole[: x.size].reshape(x.shape)
-
-
-def _weighed(x: Array, factor: Array) -> Array:
-    return jnp.where(factor > 0, x * factor, 0)
+    assert call.leaf.op
+    return Reduction(_AXIS, call.members, call.leaf.op, call.leaf.split_dim, factors, total)(x)

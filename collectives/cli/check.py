@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     failed = False
+    print(
+        "not checked: gradients, tracing and transports. A result that drops its gradient passes."
+    )
     for devices, engine in _subjects(options.name, options.engine):
         ops = None if engine is None else Dispatcher([engine])
         every = checks(devices.split(",") if "," in devices else devices, ops)

@@ -22,6 +22,10 @@ class ReduceOp(StrEnum):
     AVG = MEAN
     PRODUCT = PROD
 
+    @classmethod
+    def _missing_(cls, value: object) -> "ReduceOp":
+        return parse_op(value)
+
 
 _BY_NAME = {name.lower(): op for name, op in ReduceOp.__members__.items()}
 _BY_NAME["average"] = ReduceOp.MEAN

@@ -113,6 +113,7 @@ class _AnySourceQueue(Receives):
     def __init__(self, communicator: Communicator, sought: set[int], tag: int) -> None:
         super().__init__(communicator.queues)
         self._sought, self._tag = sought, tag
+        self._idle_seconds = min(self._idle_seconds, _LOOK_SECONDS)  # tags may never come again
 
     @property
     def matched(self) -> bool:

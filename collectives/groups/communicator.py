@@ -10,17 +10,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from types import MappingProxyType, MethodType
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, PeerError
 from collectives.core.request import Request
 from collectives.core.specs import Device, Tree
+from collectives.core.weights import Weights
 from collectives.groups import blame
 from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
 from collectives.groups.handshake.compare import Agreement
 from collectives.groups.handshake.descriptions import Description, Descriptions
 from collectives.groups.handshake.protocol import Handshake, Proposal, RankPlan, Refused
 from collectives.groups.hangs.recorder import Entry, Recorder, site_of
+from collectives.groups.hangs.sites import Site
 from collectives.groups.hangs.status import WORLD
 from collectives.groups.replay import hooks, rank_kind
 from collectives.groups.snapshots import Snapshot
@@ -54,6 +56,15 @@ def _default_algorithm() -> AlgorithmName:
     return parse_algorithm(os.environ.get(_ALGORITHM) or "auto", _ALGORITHM)
 
 
+class Completed(NamedTuple):
+    """What a traced call gets: its result, and what its backward pass must know."""
+
+    result: Tree
+    number: int
+    weights: Weights | None
+    agreement: Agreement
+
+
 def _with_site(parse: Callable[[], CallOptions], entry: Entry) -> CallOptions:
     return parse()._replace(site=site_of(entry))
 
@@ -84,6 +95,8 @@ class Communicator:
         self.recorder = recorder
         self.begin = MethodType(self.recorder.begin, self)
         """Notes a call in the recorder, by its operation and any peers."""
+        self.in_thread = isinstance(link, HasScheduler) and link.size > 1
+        """Whether the other ranks are threads of this process."""
         scheduler = link.scheduler if isinstance(link, HasScheduler) else Scheduler()
         self.queues = WorkQueues(scheduler, self.recorder)
         self.in_flight = self.queues.in_flight
@@ -112,9 +125,10 @@ class Communicator:
         x: Tree = None,
         out: Tree = None,
         blocking: bool = True,
+        site: Site | None = None,
     ) -> Tree:
-        """Make a collective call, after those that are queued."""
-        entry = self.begin(name)
+        """Make a collective call, after those that are queued. A traced one has its own `site`."""
+        entry = self.recorder.begin_at(site, self, name) if site else self.begin(name)
         if self.recorder.checks_sites:
             parse = partial(_with_site, parse, entry)
         return self.queues.collectives.run(entry, self.call_in_turn, parse, x, out, blocking)
@@ -205,6 +219,10 @@ class Communicator:
                     invocation.sequence = self.sequence
                 result = run(plan, invocation)
                 result = (result, sizes(invocation)) if options.return_sizes and sizes else result
+                if options.recorded is not None:
+                    result = Completed(
+                        result, self.sequence, invocation.weights, proposal.agreement
+                    )
         except Refused as refusal:
             if refusal.failure:
                 self.abort(refusal.failure)

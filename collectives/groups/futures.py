@@ -21,6 +21,7 @@ class Owner(Protocol):
     def asked(self, age: float) -> None: ...
     def heard(self, future: "CallFuture", error: BaseException | None) -> None: ...
     def before_callback(self) -> None: ...
+    def catch_up(self) -> bool: ...
 
 
 class CallFuture(Future[Tree]):
@@ -59,6 +60,7 @@ class CallFuture(Future[Tree]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.finished():
+            self.queue.catch_up()  # in a callback, which has the thread that this call needs
             wait([self], timeout)
         error = super().exception(0)
         self.queue.heard(self, error)

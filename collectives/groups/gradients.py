@@ -1,9 +1,10 @@
 """Gradients across ranks: the adjoint calls that a backward pass makes, and `replicate`."""
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
-from collectives.core.call import Leaf, row_of
+from collectives.core.call import Call, Leaf, row_of
 from collectives.core.dtypes import accumulator
 from collectives.core.errors import GradientError
 from collectives.core.numbers import PYTHON
@@ -33,8 +34,106 @@ def _tools(specs: Sequence[TensorSpec]) -> tuple[Local, Autograd]:
     return local, autograd
 
 
-class RankGradients:
-    """One rank's part in the backward pass of a collective."""
+class Adjoints(ABC):
+    """One rank's part in the backward pass of these `leaves`, whose inputs have these `specs`.
+
+    All ranks list the leaves in the order of their paths, whatever the order in their trees.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        leaves: Sequence[Leaf],
+        specs: Sequence[TensorSpec],
+        rank: int,
+        gives: bool,
+        options: CallOptions,
+        local: Local,
+        partials: Callable[[ReduceOp, Sequence[Tensor]], list[Tensor]],
+    ) -> None:
+        self._call, self._leaves, self._specs = call, leaves, specs
+        self._rank, self._gives, self._local, self._partials = rank, gives, local, partials
+        self._route = "emulated" if options.request.route == "emulated" else "auto"
+        self._replicated = options.grad == "replicated"
+
+    @abstractmethod
+    def _adjoint_call(
+        self, options: CallOptions, xs: list[Tensor], indices: list[int]
+    ) -> list[Tensor]:
+        """The results, or Nones, for the leaves at these `indices`."""
+
+    @abstractmethod
+    def _gather(self, options: CallOptions, xs: list[Tensor]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def _replicate(self, gradients: list[Tensor]) -> list[Tensor]:
+        """`replicate`, for the second order."""
+
+    def gradients(
+        self, gradients: list[Tensor], saved: list[Tensor], weights: Weights | None, number: int
+    ) -> list[Tensor | None]:
+        """Those of the inputs, from those of the results. It is an `Adjoint`."""
+        local, call = self._local, self._call
+        if self._replicated:
+            received = list(map(self._own_part, self._leaves, self._replicate(gradients)))
+        else:
+            received = self._adjoint(number, gradients)
+        if not self._gives:
+            return [local.zeros(spec) for spec in self._specs]
+        partials = self.partials(saved, number)
+        return [
+            member_gradient(local, call, leaf, self._rank, spec, gradient, partial, weights)
+            for leaf, spec, gradient, partial in zip(self._leaves, self._specs, received, partials)
+        ]
+
+    def partials(self, saved: list[Tensor], number: int) -> list[Tensor | None]:
+        """For each nonlinear fold, its derivative by this rank's term, which is in `saved`."""
+        local, ranks = self._local, range(self._call.members)
+        dtypes = [leaf.dtype for leaf in self._leaves if leaf.op in NONLINEAR]
+        gather = CallOptions(Request("all_gather", stack=True), backward_of=number)
+        own = list(map(local.cast, saved, dtypes))
+        members = iter(self._gather(gather, own) if own else ())
+
+        def partial(op: ReduceOp, stacked: Tensor) -> Tensor:
+            return self._partials(op, [local.slice(stacked, 0, i, i + 1) for i in ranks])[
+                self._rank
+            ]
+
+        return [
+            partial(leaf.op, local.cast(next(members), accumulator(leaf.dtype)))
+            if leaf.op in NONLINEAR
+            else None
+            for leaf in self._leaves
+        ]
+
+    def _adjoint(self, number: int, gradients: list[Tensor]) -> list[Tensor]:
+        """Leaves share a call if their adjoints take the same arguments on every rank."""
+        batches: dict[Request, list[int]] = {}
+        for index, leaf in enumerate(self._leaves):
+            batches.setdefault(adjoint_request(self._call, leaf, ()), []).append(index)
+        received: dict[int, Tensor] = {}
+        for shared, indices in batches.items():
+            request = shared._replace(root=self._call.root, route=self._route)
+            if request.sizes and row_of(self._call).splits:
+                request = request._replace(sizes=(request.sizes[self._rank],))
+            options = CallOptions(request, backward_of=number)
+            batch = [gradients[i] for i in indices if gradients]
+            received |= zip(indices, self._adjoint_call(options, batch, indices))
+        return [received[index] for index in range(len(self._leaves))]
+
+    def _own_part(self, leaf: Leaf, gradient: Tensor) -> Tensor:
+        """What the adjoint would give if the gradient, the same on all ranks, came from one."""
+        local, dim = self._local, leaf.concat_dim
+        if dim is not None:
+            lengths = [piece_shape(leaf, sender, 0)[dim] for sender in range(self._rank + 1)]
+            return local.slice(gradient, dim, sum(lengths[:-1]), sum(lengths))
+        if leaf.op is ReduceOp.MEAN:
+            return local.divide(local.cast(gradient, accumulator(leaf.dtype)), self._call.members)
+        return gradient
+
+
+class RankGradients(Adjoints):
+    """Those of an eager call, on its framework's tape."""
 
     def __init__(
         self,
@@ -44,19 +143,19 @@ class RankGradients:
         invocation: Invocation,
         gives: bool,
     ) -> None:
-        self._communicator, self._rank, self._gives = communicator, communicator.link.rank, gives
-        self._call, self._route = agreement.call, agreement.request.route
-        self._replicated, specs = invocation.options.grad == "replicated", invocation.specs
-        self._leaves = [agreement.call.leaves[index] for index in agreement.differentiable]
-        places = [results.places[index] for index in agreement.differentiable]
+        self._communicator, call, rank = communicator, agreement.call, communicator.link.rank
+        indices, specs = sorted(agreement.differentiable, key=agreement.where), invocation.specs
+        leaves, places = [call.leaves[i] for i in indices], [results.places[i] for i in indices]
         # What a receiver passes has no effect on the result, but is how autograd.grad finds it.
         inputs = places if gives else [i for i, spec in enumerate(specs) if spec.needs_gradient]
-        self._specs = [specs[place] for place in inputs]
+        own = [specs[place] for place in inputs]
         self._targets = [results.layout.targets[place] for place in places]
-        self._local, self._autograd = _tools(self._specs + self._targets)
-        saved = [place for leaf, place in zip(self._leaves, places) if leaf.op in NONLINEAR]
+        local, self._autograd = _tools(own + self._targets)
+        options, partials = invocation.options, self._autograd.partials
+        super().__init__(call, leaves, own, rank, gives, options, local, partials)
+        saved = [place for leaf, place in zip(leaves, places) if leaf.op in NONLINEAR]
         self.backward = Backward(
-            self._autograd, inputs, places, self._backward, lambda xs: [xs[i] for i in saved]
+            self._autograd, inputs, places, self.gradients, lambda xs: [xs[i] for i in saved]
         )
 
     def check(self, invocation: Invocation) -> None:
@@ -74,61 +173,17 @@ class RankGradients:
                     f"the root's x needs a gradient, but this rank records none. {_WAY_OUT}"
                 )
 
-    def _backward(
-        self, gradients: list[Tensor], saved: list[Tensor], weights: Weights | None, number: int
-    ) -> list[Tensor | None]:
-        local, call, rank = self._local, self._call, self._rank
-        if self._replicated:
-            if any(registry.describe(each).needs_gradient for each in gradients):
-                gradients = replicate(self._communicator, gradients)  # for the second order
-            received = list(map(self._own_part, self._leaves, gradients))
-        else:
-            received = self._adjoint(number, gradients)
-        if not self._gives:
-            return [local.zeros(spec) for spec in self._specs]
-        dtypes = [leaf.dtype for leaf in self._leaves if leaf.op in NONLINEAR]
-        gather = CallOptions(Request("all_gather", stack=True), backward_of=number)
-        own = list(map(local.cast, saved, dtypes))
-        members = iter(self._communicator.call(_BACKWARD, lambda: gather, own) if own else ())
-        inputs: list[Tensor | None] = []
-        for leaf, spec, gradient in zip(self._leaves, self._specs, received):
-            partial = None
-            if leaf.op in NONLINEAR:
-                stacked = local.cast(next(members), accumulator(leaf.dtype))
-                rows = [local.slice(stacked, 0, i, i + 1) for i in range(call.members)]
-                partial = self._autograd.partials(leaf.op, rows)[rank]
-            inputs.append(
-                member_gradient(local, call, leaf, rank, spec, gradient, partial, weights)
-            )
-        return inputs
+    def _adjoint_call(
+        self, options: CallOptions, xs: list[Tensor], indices: list[int]
+    ) -> list[Tensor]:
+        return _call_on(self._communicator, options, xs)
 
-    def _adjoint(self, number: int, gradients: list[Tensor]) -> list[Tensor]:
-        """Leaves share a call if their adjoints take the same arguments on every rank."""
-        batches: dict[Request, list[int]] = {}
-        for index, leaf in enumerate(self._leaves):
-            batches.setdefault(adjoint_request(self._call, leaf, ()), []).append(index)
-        route = "emulated" if self._route == "emulated" else "auto"
-        received: dict[int, Tensor] = {}
-        for shared, indices in batches.items():
-            request = shared._replace(root=self._call.root, route=route)
-            if request.sizes and row_of(self._call).splits:
-                request = request._replace(sizes=(request.sizes[self._rank],))
-            options, batch = (
-                CallOptions(request, backward_of=number),
-                [gradients[i] for i in indices],
-            )
-            received |= zip(indices, _call_on(self._communicator, options, batch))
-        return [received[index] for index in range(len(gradients))]
+    def _gather(self, options: CallOptions, xs: list[Tensor]) -> list[Tensor]:
+        return _call_on(self._communicator, options, xs)
 
-    def _own_part(self, leaf: Leaf, gradient: Tensor) -> Tensor:
-        """What the adjoint would give if the gradient, the same on all ranks, came from one."""
-        local, dim = self._local, leaf.concat_dim
-        if dim is not None:
-            lengths = [piece_shape(leaf, sender, 0)[dim] for sender in range(self._rank + 1)]
-            return local.slice(gradient, dim, sum(lengths[:-1]), sum(lengths))
-        if leaf.op is ReduceOp.MEAN:
-            return local.divide(local.cast(gradient, accumulator(leaf.dtype)), self._call.members)
-        return gradient
+    def _replicate(self, gradients: list[Tensor]) -> list[Tensor]:
+        needed = any(registry.describe(each).needs_gradient for each in gradients)
+        return replicate(self._communicator, gradients) if needed else gradients
 
 
 def _call_on(communicator: Communicator, options: CallOptions, xs: list[Tensor]) -> list[Tensor]:

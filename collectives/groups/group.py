@@ -1,7 +1,9 @@
 """`Group`: one rank's handle on some ranks."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Literal, NoReturn, Self, overload
 
 from collectives.core.annotations import T
@@ -17,15 +19,16 @@ from collectives.groups.hangs.recorder import Recorder
 from collectives.groups.hangs.switches import check_call_sites
 from collectives.groups.leaving import leave
 from collectives.groups.messages import Messages
-from collectives.groups.operations import Explaining, Operations
+from collectives.groups.operations import Explaining, Operations, Untraced
 from collectives.groups.planner import plan_call
 from collectives.groups.point_to_point import PointToPoint
+from collectives.plugins.backend import Backend
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link
 from collectives.runtime.invocation import describe_one
 from collectives.runtime.plan import Explanation
-from collectives.runtime.runner import entry_point
+from collectives.runtime.runner import entry_point, traceable
 
 
 class Group(Operations, PointToPoint):
@@ -56,6 +59,7 @@ class Group(Operations, PointToPoint):
     def _adopt(self, communicator: Communicator) -> Self:
         self._communicator, self._messages = communicator, Messages(communicator)
         self._call, self._begin = communicator.entry(), communicator.begin
+        self._untraced = Untraced(communicator, self._call)
         self._kept: dict[tuple[int, ...], Group] = {}
         return self
 
@@ -164,7 +168,7 @@ class Group(Operations, PointToPoint):
     def barrier(self, *, async_op: Literal[True]) -> Future[None]: ...
     @overload
     def barrier(self, *, async_op: bool) -> Any: ...
-    @entry_point
+    @traceable
     def barrier(self, *, async_op: bool = False) -> object:
         """Wait until every rank has called this. See `Group` for `async_op`.
 
@@ -173,7 +177,26 @@ class Group(Operations, PointToPoint):
         """
         return self._call("barrier", None, None, async_op)
 
-    @entry_point
+    def _trace(
+        self,
+        backend: Backend,
+        method: Callable[..., T],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> T:
+        from collectives.groups.traced.group import RunsNow, TracedGroup  # optree is slow to import
+
+        traced, name = TracedGroup(self._communicator, self._messages, backend), method.__name__
+        others: dict[str, Callable[..., T]] = {
+            "send": partial(self._traced_send, traced),
+            "recv": partial(self._traced_recv, traced),
+            "replicate": traced.replicate,
+        }
+        with contextlib.suppress(RunsNow):
+            return others.get(name, partial(method, traced))(*args, **kwargs)
+        return method(self, *args, **kwargs)
+
+    @traceable
     def replicate(self, x: T) -> T:
         """Copy `x`, with no communication. The backward pass sums the ranks' gradients.
 
@@ -286,6 +309,11 @@ def provisional(link: Link, transport: str, timeout: float | None) -> Group:
 def communicator_of(group: Group) -> Communicator:
     """For the packages that build on groups."""
     return group._communicator
+
+
+def untraced(group: Group) -> Operations:
+    """For the packages that build on groups, and need values at once."""
+    return group._untraced
 
 
 def kept_subgroup(group: Group, positions: tuple[int, ...]) -> Group:

@@ -237,16 +237,20 @@ class Inbox:
             if not expected or self.holds(message.tag):
                 self._set_aside(message)
         with self.changed:
-            if message:
-                self._held.setdefault((self._peer, message.tag), deque()).append(message)
+            # `holds` takes no lock, so no queue in `_held` may be empty even for a moment.
+            if message and self.holds(message.tag):
+                self._held[self._peer, message.tag].append(message)
+            elif message:
+                self._held[self._peer, message.tag] = deque([message])
             self._peer_is_done = message is None
             self._link_free, self.reader = not (message and message.pending), None
             self.changed.notify_all()
 
     def _remove(self, message: Message) -> None:
         with self.changed:
-            self._held[self._peer, message.tag].popleft()
-            if not self._held[self._peer, message.tag]:
+            if len(self._held[self._peer, message.tag]) > 1:
+                self._held[self._peer, message.tag].popleft()
+            else:
                 del self._held[self._peer, message.tag]
 
     def _free_link(self) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
 from collectives.core.annotations import GatherOptions, Grad, Op, Options, Route, T
 from collectives.core.dtypes import Array
 from collectives.core.specs import Tree
 from collectives.groups.communicator import Communicator
+from collectives.groups.filling import shift_with_fill
+from collectives.plugins.backend import Backend
 from collectives.runtime.invocation import CallOptions, parse_options
-from collectives.runtime.runner import entry_point
+from collectives.runtime.runner import traceable
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -65,7 +68,7 @@ class Operations:
     def all_reduce(
         self, x: T, op: Op = ..., *, async_op: bool = ..., **kw: Unpack[_AllReduce]
     ) -> Any: ...
-    @entry_point
+    @traceable
     def all_reduce(
         self,
         x: Tree,
@@ -110,7 +113,7 @@ class Operations:
     ) -> Future[T | None]: ...
     @overload
     def reduce(self, x: T, op: Op = ..., *, async_op: bool = ..., **kw: Unpack[_Reduce]) -> Any: ...
-    @entry_point
+    @traceable
     def reduce(
         self,
         x: Tree,
@@ -169,7 +172,7 @@ class Operations:
         async_op: bool = ...,
         **kw: Unpack[_ReduceScatter],
     ) -> Any: ...
-    @entry_point
+    @traceable
     def reduce_scatter(
         self,
         x: Tree,
@@ -259,7 +262,7 @@ class Operations:
         async_op: bool = ...,
         **kw: Unpack[_AllGather],
     ) -> Any: ...
-    @entry_point
+    @traceable
     def all_gather(
         self,
         x: Tree,
@@ -317,7 +320,7 @@ class Operations:
     def gather(
         self, x: T, dim: int = ..., *, async_op: bool = ..., **kw: Unpack[GatherOptions]
     ) -> Any: ...
-    @entry_point
+    @traceable
     def gather(
         self,
         x: Tree,
@@ -406,7 +409,7 @@ class Operations:
         async_op: bool = ...,
         **kw: Unpack[_Split],
     ) -> Any: ...
-    @entry_point
+    @traceable
     def all_to_all(
         self,
         x: Tree,
@@ -471,7 +474,7 @@ class Operations:
         async_op: bool = ...,
         **kw: Unpack[Options],
     ) -> Any: ...
-    @entry_point
+    @traceable
     def broadcast(
         self,
         x: Tree = None,
@@ -524,7 +527,7 @@ class Operations:
         async_op: bool = ...,
         **kw: Unpack[_Scatter],
     ) -> Any: ...
-    @entry_point
+    @traceable
     def scatter(
         self,
         x: Tree = None,
@@ -571,6 +574,17 @@ class Operations:
     ) -> Future[T]: ...
     @overload
     def shift(
+        self,
+        x: T,
+        offset: int = ...,
+        *,
+        wrap: bool,
+        fill: complex,
+        async_op: No = ...,
+        **kw: Unpack[Options],
+    ) -> T: ...
+    @overload
+    def shift(
         self, x: T, offset: int = ..., *, wrap: bool, async_op: No = ..., **kw: Unpack[Options]
     ) -> T | None: ...
     @overload
@@ -585,9 +599,10 @@ class Operations:
         *,
         wrap: bool = ...,
         async_op: bool = ...,
+        fill: complex | None = ...,
         **kw: Unpack[Options],
     ) -> Any: ...
-    @entry_point
+    @traceable
     def shift(
         self,
         x: Tree,
@@ -598,18 +613,42 @@ class Operations:
         dtype: object = None,
         route: Route = "auto",
         async_op: bool = False,
+        fill: complex | None = None,
     ) -> object:
-        """Return the `x` of rank `rank - offset`, with the shape that it has there.
+        """Return the `x` of rank `rank - offset`. All ranks pass one shape.
 
-        With `wrap` the ranks form a ring. Without it, one that has no sender gets None.
+        With `wrap` the ranks form a ring. Without it, one that has no sender gets None; or if
+        all pass a `fill`, a value like its own `x` with that number in every element.
         See `Group` for `out`, `dtype`, `route` and `async_op`.
 
         >>> collectives.launch(lambda world: world.shift(world.rank, wrap=False), 3)
         [None, 0, 1]
         """
+        if fill is not None:
+            ring = partial(self._call, "shift", offset=offset, wrap=True, dtype=dtype, route=route)
+            return shift_with_fill(
+                self._communicator, ring, x, offset, wrap, fill, out, dtype, async_op
+            )
         return self._call(
             "shift", x, out, async_op, offset=offset, wrap=wrap, dtype=dtype, route=route
         )
+
+    def _trace(
+        self,
+        backend: Backend,
+        method: Callable[..., T],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> T:
+        """Call `method` from inside one of the backend's transformations."""
+        return method(self, *args, **kwargs)
+
+
+class Untraced(Operations):
+    """The same operations, which take no tracer, and run at once even inside a transformation."""
+
+    def __init__(self, communicator: Communicator, call: Callable[..., Tree]) -> None:
+        self._communicator, self._call = communicator, call
 
 
 class Explaining(Operations):

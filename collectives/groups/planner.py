@@ -96,7 +96,7 @@ def plan_call(
 
     checks: list[Check] = [*result_checks(backends, outputs.targets)]
     backward = None
-    if agreement.differentiable and results.places:
+    if agreement.differentiable and results.places and invocation.options.recorded is None:
         gradients = RankGradients(communicator, agreement, results, invocation, description.gives)
         backward, checks = gradients.backward, [gradients.check, *checks]
     owners = {device.backend for leaf in call.leaves for device in leaf.devices} - {PYTHON.backend}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from collectives.core.errors import ArgumentError, OutOfRangeError
 from collectives.core.request import parse_int
@@ -13,7 +13,10 @@ from collectives.groups.messages import Messages
 from collectives.groups.snapshots import Snapshot
 from collectives.plugins.devices import parse_device
 from collectives.runtime.replay import Miss
-from collectives.runtime.runner import entry_point
+from collectives.runtime.runner import traceable
+
+if TYPE_CHECKING:
+    from collectives.groups.traced.group import TracedGroup
 
 
 class PointToPoint:
@@ -31,7 +34,7 @@ class PointToPoint:
     ) -> Future[None]: ...
     @overload
     def send(self, x: Tree, dst: int, tag: int = ..., *, async_op: bool) -> Any: ...
-    @entry_point
+    @traceable
     def send(self, x: Tree, dst: int, tag: int = 0, *, async_op: bool = False) -> object:
         """Send `x`, of any shape, to the `recv` of rank `dst` that has this `tag`.
 
@@ -74,7 +77,7 @@ class PointToPoint:
         async_op: bool = ...,
         return_source: bool = ...,
     ) -> Tree: ...
-    @entry_point
+    @traceable
     def recv(
         self,
         src: int | None,
@@ -113,6 +116,25 @@ class PointToPoint:
             return (held.finish(value), source) if return_source else held.finish(value)
 
         return queue.submit(entry, receive)
+
+    def _traced_send(
+        self, traced: "TracedGroup", x: Tree, dst: int, tag: int = 0, *, async_op: bool = False
+    ) -> Tree:
+        return traced.send(x, self._peer(dst, "dst"), _tag(tag), async_op)
+
+    def _traced_recv(
+        self,
+        traced: "TracedGroup",
+        src: int | None,
+        tag: int = 0,
+        device: object = None,
+        *,
+        out: Tree = None,
+        async_op: bool = False,
+        return_source: bool = False,
+    ) -> Tree:
+        sources = self._all_peers() if src is None else (self._peer(src, "src"),)
+        return traced.recv(sources, _tag(tag), out, async_op, return_source)
 
     def _peer(self, value: object, name: str) -> int:
         peer, link = parse_int(value, name), self._communicator.link

@@ -142,7 +142,8 @@ class WorkQueue:
             try:
                 return as_caller(work)
             except CollectiveError as error:
-                add_context(error, entry[1])
+                if not str(error).startswith(f"{entry[1]}: "):  # as that of a call it waited for
+                    add_context(error, entry[1])
                 raise
 
         try:

@@ -4,6 +4,7 @@ import os
 import sys
 
 from collectives.core.errors import UnsupportedError
+from collectives.launcher.jax_job import jax_job
 
 _TORCHRUN = (
     "Joining needs torch (for 'nccl', with a GPU), and all of RANK, WORLD_SIZE, MASTER_ADDR and "
@@ -64,29 +65,18 @@ def torch_world() -> object | None:
     return None
 
 
-def _jax_processes() -> int:
-    """`jax.process_count()` would start JAX's backends, and wait for the other processes."""
-    distributed = sys.modules.get("jax._src.distributed")
-    return distributed.global_state.num_processes if distributed else 1
-
-
 def in_framework_job() -> bool:
     """Whether the program has told torch or JAX that this process is one of several."""
-    return torch_world() is not None or _jax_processes() > 1
+    return torch_world() is not None or jax_job() is not None
 
 
 def refuse_unjoined_job(transport: str) -> None:
-    """Raise if a framework knows of other processes. For when no transport has joined them."""
+    """Raise if torch knows of other processes. For when no transport has joined them."""
     if torch_world() is not None:
-        seen, rank, size = "torch.distributed.init_process_group", "get_rank", "get_world_size"
-        module = "torch.distributed"
-    elif _jax_processes() > 1:
-        seen, rank, size = "jax.distributed.initialize", "process_index", "process_count"
-        module = "jax"
-    else:
-        return
-    way_out = f"Call collectives.connect('host:port', {module}.{rank}(), {module}.{size}())."
-    raise _unjoined(seen, transport, way_out, "use collectives.launch(fn, 1)")
+        rank, size = "torch.distributed.get_rank()", "torch.distributed.get_world_size()"
+        way_out = f"Call collectives.connect('host:port', {rank}, {size})."
+        alone = "use collectives.launch(fn, 1)"
+        raise _unjoined("torch.distributed.init_process_group", transport, way_out, alone)
 
 
 def refuse_unjoined_launch(transport: str) -> None:

@@ -12,6 +12,7 @@ from collectives.groups.group import Group, communicator_of
 from collectives.groups.leaving import leave
 from collectives.launcher import environment
 from collectives.launcher.addresses import parse_address
+from collectives.launcher.jax_job import address_in, jax_job
 from collectives.launcher.outcomes import launched, uncaught_error
 from collectives.launcher.select_transport import AUTO, select_transport
 from collectives.plugins.transport import Meeting, Transport
@@ -35,9 +36,10 @@ class Store(Protocol):
 def init(transport: str = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> Group:
     """The world of the processes that `torchrun`, `mpiexec` or `launch` started.
 
-    Failing those, it is the world of torch's default process group. A process that is alone gets a
-    world of one. One of several that cannot be joined gets an error. Until that world is closed,
-    later calls return it, whatever their arguments, unless a lone process has joined a job since.
+    Failing those, it is the world of torch's default process group, or else of the job of
+    `jax.distributed.initialize`. A process that is alone gets a world of one. One of several that
+    cannot be joined gets an error. Until that world is closed, later calls return it, whatever
+    their arguments, unless a lone process has joined a job since.
 
     >>> with collectives.init() as world:
     ...     world.rank, world.size
@@ -70,6 +72,9 @@ def _from_environment(name: str, timeout: float | None) -> Group:
         if link := transport.wrap(handle, timeout):
             return _kept(select_transport(link, transport, name, timeout))
     environment.refuse_unjoined_job(name)
+    if job := jax_job():
+        with address_in(job, name in (AUTO, _SHM), timeout) as address:
+            return connect(address, job.process_id, job.num_processes, timeout, name)
     if not started_alone:
         environment.refuse_unjoined_launch(name)
     return _kept(Group(ThreadLink(Hub(1), 0), "threads", timeout))

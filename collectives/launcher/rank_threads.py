@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from collectives.core.errors import PeerError
 from collectives.groups.group import Group, communicator_of
 from collectives.groups.leaving import leave
 from collectives.launcher.outcomes import Outcome, perform
+from collectives.plugins.registry import registry
 from collectives.transports.threads import ThreadLink
 
 _UNWIND_SECONDS = 0.5
@@ -24,14 +26,19 @@ class RankThreads:
         self._outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self._jobs: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in links]
         self._busy: set[int] = set()
+        tracing = [each.transforms for each in registry.wake().backends.values() if each.transforms]
+        self._states = [[its.rank_state(link.rank, link.size) for its in tracing] for link in links]
         self._threads = [
             link.scheduler.start(partial(self._serve, link), f"rank {link.rank}") for link in links
         ]
 
     def _serve(self, link: ThreadLink) -> None:
         jobs = self._jobs[link.rank]
-        while job := jobs.get(timeout=link.scheduler.pause(jobs.qsize)):
-            self._outcomes.put(job())
+        with ExitStack() as stack:
+            for state in self._states[link.rank]:
+                stack.enter_context(state)
+            while job := jobs.get(timeout=link.scheduler.pause(jobs.qsize)):
+                self._outcomes.put(job())
         self._worlds[link.rank].close()
 
     def pack(self, job: Callable[[Group], object]) -> Callable[[Group], object]:

@@ -11,7 +11,7 @@ from collectives.core.errors import ArgumentError, CollectiveError, MismatchErro
 from collectives.core.request import Sizes, parse_sizes
 from collectives.core.rules import split_sizes
 from collectives.core.specs import Tensor
-from collectives.groups.group import Group, communicator_of
+from collectives.groups.group import Group, communicator_of, untraced
 from collectives.sharding.layout import Layout
 
 RowCheck: TypeAlias = Callable[[Tensor, Sizes], None]
@@ -52,7 +52,7 @@ def gathered_bounds(x: Tensor, layout: Layout, group: Group) -> Sizes:
         count = _row_count(x, "the input")
     except CollectiveError as error:
         communicator_of(group).fail_call(error)
-    held = group.all_gather(np.array([count], np.int64)).tolist()
+    held = untraced(group).all_gather(np.array([count], np.int64)).tolist()
     holders: dict[tuple[int, int], int] = {}
     for position, box in enumerate(layout.boxes):
         if held[first := holders.setdefault(box[0], position)] != held[position]:

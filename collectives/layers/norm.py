@@ -9,7 +9,7 @@ from collectives.core.annotations import Grad
 from collectives.core.dtypes import DType, accumulator
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, UnsupportedError
 from collectives.core.specs import Tensor, Tree
-from collectives.groups.group import Group, communicator_of
+from collectives.groups.group import Group, communicator_of, untraced
 from collectives.layers.norm_checks import (
     Member,
     Specs,
@@ -121,11 +121,11 @@ def _sum_on_group(group: Group, x: Tensor, dtype: DType, grad: Grad) -> tuple[Te
     """The sum, or its stacked terms. The choice rests on what all ranks share: not on devices."""
     wide = accumulator(dtype)
     if dtype == wide or stays_on_devices(group.transport):
-        return group.all_reduce(x, grad=grad), False
+        return untraced(group).all_reduce(x, grad=grad), False
     if group.size <= _MOST_GATHERED:
-        return group.all_gather(x, stack=True, grad=grad), True
+        return untraced(group).all_gather(x, stack=True, grad=grad), True
     # Ranks compare keys, but not the dtypes that they cast from.
-    return group.all_reduce({str(dtype): x}, grad=grad, dtype=wide)[str(dtype)], False
+    return untraced(group).all_reduce({str(dtype): x}, grad=grad, dtype=wide)[str(dtype)], False
 
 
 def _one_backend(specs: tuple[Specs, ...]) -> bool:

@@ -256,6 +256,16 @@ class Dispatcher(CollectiveOps):
     ) -> list[T]: ...
     @overload
     def shift(
+        self,
+        tensors: Sequence[T],
+        offset: int = ...,
+        *,
+        wrap: bool,
+        fill: complex,
+        **kw: Unpack[Options],
+    ) -> list[T]: ...
+    @overload
+    def shift(
         self, tensors: Sequence[T], offset: int = ..., *, wrap: bool, **kw: Unpack[Options]
     ) -> list[T | None]: ...
     @entry_point
@@ -268,11 +278,26 @@ class Dispatcher(CollectiveOps):
         out: Tree = None,
         dtype: object = None,
         route: Route = "auto",
+        fill: complex | None = None,
     ) -> list[Tree]:
+        """Give member `i` of `tensors` the value of member `i - offset`. All have one shape.
+
+        With `wrap` the members form a ring. Without it, one that has no sender gets None; or with
+        a `fill`, a value like its own with that number in every element.
+        See `CollectiveOps` for `out`, `dtype` and `route`.
+
+        >>> dispatch.shift([np.array([1]), np.array([2]), np.array([3])], wrap=False, fill=0)
+        [array([0]), array([1]), array([2])]
+        """
+        if fill is not None:
+            from collectives.lists.planner import listed_members  # slow to import, as is the next
+            from collectives.runtime.fill import ring_with_fill
+
+            tensors, wrap = ring_with_fill(listed_members(tensors), offset, wrap, fill, dtype), True
         return self._call("shift", tensors, out, offset=offset, wrap=wrap, dtype=dtype, route=route)
 
 
-for _name in OPERATIONS:
+for _name in OPERATIONS.keys() - {"shift"}:
     getattr(Dispatcher, _name).__doc__ = getattr(CollectiveOps, _name).__doc__
 
 dispatch = Dispatcher()

@@ -57,7 +57,7 @@ class ListPlanner:
     ) -> Tree:
         """The results of a call that was not replayed. Every check comes before the first write."""
         options = parse_options(operation, arguments)
-        listed = members if type(members) is list and members else _listed(members)
+        listed = members if type(members) is list and members else listed_members(members)
         invocation = Invocation(options, describe(listed, _member), out)
         plain = invocation.forest is None
         key = (
@@ -136,7 +136,7 @@ class ListPlanner:
         return replace(plan, replayable=call) if for_any_shape and small and not backward else plan
 
 
-def _listed(members: object) -> list[Tree]:
+def listed_members(members: object) -> list[Tree]:
     lone = hasattr(members, "shape") or isinstance(members, str | bytes | Mapping | Set)
     if lone or not isinstance(members, Iterable):
         raise UnsupportedError(

@@ -237,7 +237,7 @@ class CollectiveOps(Protocol):
         dtype: object = None,
         route: Route = "auto",
     ) -> list[Tree]:
-        """Give member `i` of `tensors` the value, and so the shape, of member `i - offset`.
+        """Give member `i` of `tensors` the value of member `i - offset`. All have one shape.
 
         With `wrap` the members form a ring. Without it, one that has no sender gets None.
         See `CollectiveOps` for `out`, `dtype` and `route`.

@@ -9,6 +9,7 @@ from collectives.core.dtypes import Array
 from collectives.core.errors import UnsupportedError
 from collectives.core.specs import Device, Shape, Tensor, TensorSpec
 from collectives.plugins.local import Autograd, Local
+from collectives.plugins.transforms import Transforms
 
 # Makes room for one result: an array to fill, and a function that then gives the tensor.
 Allocator: TypeAlias = Callable[[], tuple[Array, Callable[[], Tensor]]]
@@ -53,6 +54,8 @@ class Backend(ABC):
     """Copies and arithmetic on the backend's devices, which give it the `device` engine."""
     autograd: Autograd | None = None
     """Needed if `describe` ever sets `needs_gradient`."""
+    transforms: Transforms | None = None
+    """Lets a group's calls take its tracers."""
 
     @abstractmethod
     def owns(self, value: object) -> bool:

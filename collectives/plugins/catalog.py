@@ -23,6 +23,7 @@ class Catalog:
         backends = [_NUMBERS, *(backend for parts in offers for backend in parts.backends)]
         self.backends = {backend.name: backend for backend in backends}
         self.engines = tuple(engine for parts in offers for engine in parts.engines)
+        self.tracing = [(each.transforms.active, each) for each in backends if each.transforms]
         # One dictionary hit on the type is all that a call spends on finding a backend.
         self.describers: dict[type, Callable[[Tensor], TensorSpec]] = {}
         self.is_weak: dict[type, Callable[[Tensor], bool]] = {}

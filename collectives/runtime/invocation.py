@@ -39,6 +39,7 @@ class CallOptions(NamedTuple):
     integers: tuple[int | None, ...] = ()  # what `all_gather_ints` carries
     explain: bool = False
     site: str = ""  # the file and line of the call, if ranks compare those
+    recorded: tuple[int, ...] | None = None  # of a traced call: the leaves that it differentiates
 
 
 def parse_options(operation: str, arguments: Mapping[str, Any]) -> CallOptions:

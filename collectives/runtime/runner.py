@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from collectives.core.errors import CollectiveError, add_context
 from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Tree
+from collectives.plugins.registry import registry
 from collectives.runtime.tracing import active_traces, record
 
 if TYPE_CHECKING:
@@ -44,9 +45,12 @@ def run(plan: "Plan", invocation: "Invocation") -> Tree:
     return value
 
 
-def entry_point(operation: Callable[P, T]) -> Callable[P, T]:
-    """Name the operation in errors and torch's profiles, and hide it from `torch.compile`."""
-    modules, untraced = sys.modules, {}
+def entry_point(operation: Callable[P, T], traceable: bool = False) -> Callable[P, T]:
+    """Name the operation in errors and torch's profiles, and hide it from `torch.compile`.
+
+    Inside a transformation such as `jax.jit`, a `traceable` method goes to its object's `_trace`.
+    """
+    modules, untraced, imported = sys.modules, {}, 0
 
     def profiled(*args: P.args, **kwargs: P.kwargs) -> T:
         with modules["torch"].profiler.record_function(f"collectives:{operation.__name__}"):
@@ -54,9 +58,17 @@ def entry_point(operation: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(operation)
     def enter(*args: P.args, **kwargs: P.kwargs) -> T:
+        nonlocal imported
         profiler = modules.get("torch.autograd.profiler")
         chosen = profiled if getattr(profiler, "_is_profiler_enabled", False) else operation
         try:
+            if traceable:
+                if imported != len(modules):  # a framework may be new, and tracing already
+                    registry.wake()
+                    imported = len(modules)
+                for is_tracing, backend in registry.catalog.tracing:
+                    if is_tracing():
+                        return args[0]._trace(backend, operation, args[1:], kwargs)  # type: ignore[attr-defined, no-any-return]
             # torch.compile rewrites NumPy code too, so this cannot wait for the torch backend.
             if "torch._dynamo.decorators" not in modules:
                 return chosen(*args, **kwargs)
@@ -69,3 +81,7 @@ def entry_point(operation: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return enter
+
+
+def traceable(operation: Callable[P, T]) -> Callable[P, T]:
+    return entry_point(operation, traceable=True)

@@ -7,7 +7,7 @@ from collectives.core.errors import MismatchError
 from collectives.core.rules import split_sizes
 from collectives.core.specs import Tensor
 from collectives.engines.host.staging import Out
-from collectives.groups.group import kept_subgroup
+from collectives.groups.group import kept_subgroup, untraced
 from collectives.plugins.registry import registry
 from collectives.runtime.invocation import Invocation
 from collectives.sharding.moves import Move
@@ -43,7 +43,10 @@ class LineCollectives:
             outs = out and [list(out[k::held]) for k in range(held)]
         for slots, ranks, arguments in self._lines:
             if ranks and self._world:
-                (slot,), operation = slots, getattr(kept_subgroup(self._world, ranks), self._name)
+                (slot,), operation = (
+                    slots,
+                    getattr(untraced(kept_subgroup(self._world, ranks)), self._name),
+                )
                 members[slot] = operation(members[slot], out=outs and outs[slot], **arguments)
                 continue
             line, its_out = (

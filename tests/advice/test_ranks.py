@@ -120,9 +120,9 @@ def doubling(world, **options):
         [False, True],
     ),
     (
-        lambda w: jax.jit(w.all_reduce)(own(w)),
+        lambda w: jax.jit(lambda x: from_shards([x], mesh(w), "P").full())(own(w)),
         "outside the transformed function",
-        lambda w: w.all_reduce(jax.jit(abs)(own(w))),
+        lambda w: from_shards([jax.jit(abs)(own(w))], mesh(w), "P"),
         SUM,
     ),
     (

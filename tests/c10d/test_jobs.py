@@ -215,3 +215,9 @@ def test_run_ranks_sets_it_up_and_traces_it(run_ranks, transport):
             run_ranks(fail, 2, transport, torch_distributed=True)
     assert not dist.is_initialized()
     assert (dist.distributed_c10d._world, sys.excepthook) == before
+
+
+def test_another_backend_is_refused_on_simulated_ranks(run_ranks):
+    with pytest.raises(collectives.UnsupportedError, match="Name no backend"):
+        run_ranks(lambda _: dist.new_group(backend="gloo"), 2, "simulated", torch_distributed=True)
+    run_ranks(lambda _: dist.new_group(), 2, "simulated", torch_distributed=True)

@@ -300,6 +300,46 @@ def test_calls_in_callbacks_keep_one_order_on_all_ranks(on_ranks):
     on_ranks(check)
 
 
+def test_callbacks_pair_alike_whenever_they_are_added(on_ranks):
+    def check(rank):
+        works = [dist.all_reduce(torch.ones(100_000), async_op=True) for _ in range(3)]
+        if rank:
+            works[-1].wait()
+        xs = [torch.tensor(10**k) for k in range(2)]
+
+        def then(k):
+            return works[k].get_future().then(lambda _: (dist.all_reduce(xs[k]), works[2].wait()))
+
+        torch.futures.wait_all([then(0), then(1)])
+        assert [x.item() for x in xs] == [3, 30]
+
+    on_ranks(check)
+
+
+def test_outputs_are_written_even_if_nobody_waits(on_ranks):
+    def check(rank):
+        for _ in range(20):
+            outs, x = [torch.zeros(6, 2) for _ in range(SIZE)], member(rank)
+            dist.all_gather(outs, member(rank), async_op=True)
+            work = dist.all_reduce(x.T, async_op=True)
+            dist.all_reduce(x)
+            same(outs, everyones())
+            work.wait()
+            same(x, SIZE * sum(everyones()))
+
+    on_ranks(check)
+
+
+def test_a_tensor_from_inference_mode_is_reduced_outside_it(on_ranks):
+    def check(rank):
+        with torch.inference_mode():
+            x = member(rank)
+        dist.all_reduce(x[1:]), dist.all_reduce(x[0], async_op=True).wait(), dist.broadcast(x.T, 0)
+        same(x, sum(everyones()))
+
+    on_ranks(check)
+
+
 def test_a_mismatch_is_torchs_error_with_our_message(on_ranks):
     def check(rank):
         x, words = torch.ones(3 if rank == 1 else 2), "MismatchError: all_reduce: .*rank 1"

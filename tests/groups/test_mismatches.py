@@ -1,5 +1,7 @@
 """Ranks that disagree all get an error before anything is written, and the group goes on."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -189,11 +191,11 @@ def test_jax_refuses_tracers_and_64_bits_on_every_rank(ranks):
         on_jax, device = world.rank == 1, MIXED[world.rank]
         error = error_of(lambda: world.broadcast(np.array([2**40 + 7]), device=device))
         assert "jax_enable_x64" in str(error)
-        call = world.all_reduce
+        call = partial(world.explain, "all_reduce")
         if on_jax:
             import jax
 
-            call = jax.jit(lambda x: world.all_reduce(x))
+            call = jax.jit(call)
         assert "outside the transformed function" in str(error_of(lambda: call(X)))
         mixed = collectives.to_device(X, device)
         assert "mix" in str(error_of(lambda: world.all_reduce(mixed, route="native"), RouteError))

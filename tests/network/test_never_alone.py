@@ -7,7 +7,6 @@ import pytest
 
 import collectives
 from collectives import UnsupportedError
-from tests.network.processes import state
 
 
 @pytest.mark.parametrize(
@@ -90,24 +89,26 @@ def test_a_fake_torch_job_is_refused(processes):
     assert processes(1).run(work) == [[1]]
 
 
-def test_a_jax_job_is_refused_and_the_advice_works(processes, address):
-    def start(rank):
+@pytest.mark.parametrize("apart", [False, True], ids=["on one machine", "on two"])
+def test_a_jax_job_is_joined(processes, address, apart):
+    def run(process):
         os.environ["JAX_PLATFORMS"] = "cpu"
         import jax
 
+        from collectives.launcher import jax_job
+
         jax.config.update("jax_cpu_collectives_implementation", None)
         options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
-        jax.distributed.initialize(address, 2, rank, initialization_timeout=60, **options)
-        with pytest.raises(UnsupportedError, match=r"jax\.distributed\.initialize says") as caught:
-            collectives.init()
-        state.advice = str(caught.value)
+        jax.distributed.initialize(address, 2, 1 - process, initialization_timeout=60, **options)
+        if apart:
+            jax_job._machine = lambda: str(process)
+            collectives.transports.shm.unavailable = lambda: "it needs Linux"
+        else:
+            sys.modules["torch"] = None
+        for _ in range(2):
+            with collectives.init() as world:
+                assert world.rank == jax.process_index() == 1 - process
+                found = world.transport, jax.jit(world.all_reduce)(world.rank + 1).item()
+        return found
 
-    def follow(rank):
-        jax = sys.modules["jax"]
-        assert "connect('host:port', jax.process_index(), jax.process_count())" in state.advice
-        world = collectives.connect("127.0.0.1:19999", jax.process_index(), jax.process_count(), 60)
-        return world.all_reduce(rank + 1)
-
-    ranks = processes(2)
-    ranks.run(start)
-    assert ranks.run(follow) == [3, 3]
+    assert processes(2).run(run) == [("gloo" if apart else "shm", 3)] * 2

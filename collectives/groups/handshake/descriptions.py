@@ -50,6 +50,9 @@ class Description:
         if self.gives and invocation.forest is None and not specs:
             raise ArgumentError("x is None, but this rank must give a tensor or a tree.")
         refuse_traced(specs + out_specs)
+        recorded = options.recorded
+        if recorded and self.gives:
+            specs = tuple(s._replace(needs_gradient=i in recorded) for i, s in enumerate(specs))
         if request.weighted and request.op is not ReduceOp.MEAN:
             raise ArgumentError(f"weight goes with op='mean', but op is '{request.op}'.")
 
@@ -62,9 +65,10 @@ class Description:
         if self.gives:
             header = header._replace(specs=specs, weak=invocation.weak)
         else:
+            wants = any(spec.needs_gradient for spec in specs) if places else None
             header = header._replace(
                 device=out_specs[0].device if out_specs else self.device,
-                wants_gradient=any(spec.needs_gradient for spec in specs) if places else None,
+                wants_gradient=wants if recorded is None else bool(recorded),
             )
         out, one_out = invocation.out, len(out_specs) == 1 and not invocation.described_out[2]
         one_out = one_out and out_specs[0].device is not PYTHON
@@ -73,7 +77,7 @@ class Description:
         header = header._replace(
             out_shape=out_specs[0].shape if one_out else None,
             any_shape=all(device.on_host for device in devices)
-            and not any(spec.needs_gradient for spec in specs)
+            and not (recorded or any(spec.needs_gradient for spec in specs))
             and bool(out is None or one_out or (in_place and request.operation == "all_reduce")),
         )
         self.header = write_header(header, _encoded(invocation.forest) if self.gives else None)
@@ -124,6 +128,7 @@ class Descriptions:
         signature = (
             (request, options.grad, options.device, options.backward_of is None, options.explain),
             (specs, weak, outs[1], trees, default, algorithm, options.site, registry.catalog),
+            options.recorded,
         )
         description = self._cache.get(signature)
         if description is None:

@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias
 
 from collectives.core.errors import PeerError
 from collectives.groups.hangs import report, switches
-from collectives.groups.hangs.sites import in_library, site_text
+from collectives.groups.hangs.sites import Site, in_library, site_text
 from collectives.groups.hangs.status import WORLD, CallStatus, Failure, Status
 from collectives.groups.hangs.survey import Survey
 from collectives.groups.hangs.waits import WaitGraph
@@ -82,6 +82,13 @@ class Recorder:
         while in_library[frame.f_globals.get("__name__", "")] and frame.f_back:  # as `users_frame`
             frame = frame.f_back
         self._last = entry = group, operation, peers, frame.f_code, frame.f_lasti, monotonic()
+        return entry
+
+    def begin_at(
+        self, site: Site, group: Recorded, operation: str, peers: tuple[int, ...] = ()
+    ) -> Entry:
+        """As `begin`, for a call that was traced earlier."""
+        self._last = entry = group, operation, peers, *site, monotonic()
         return entry
 
     def note_failure(self, error: PeerError) -> None:

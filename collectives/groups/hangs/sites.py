@@ -3,8 +3,11 @@
 import os
 import sys
 from types import CodeType, FrameType
+from typing import TypeAlias
 
 from collectives.plugins.registry import registry
+
+Site: TypeAlias = tuple[CodeType, int]  # the offset of an instruction in that code
 
 
 class _LibraryModules(dict[str, bool]):
@@ -29,7 +32,16 @@ def users_frame(frame: FrameType) -> FrameType:
     return frame
 
 
+def users_site() -> Site:
+    frame = users_frame(sys._getframe())
+    return frame.f_code, frame.f_lasti
+
+
+def line_of(code: CodeType, offset: int) -> int:
+    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None)
+    return line or code.co_firstlineno
+
+
 def site_text(code: CodeType, offset: int) -> str:
     """As "train.py:41". The folder is left out, since it may differ from machine to machine."""
-    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None)
-    return f"{os.path.basename(code.co_filename)}:{line or code.co_firstlineno}"
+    return f"{os.path.basename(code.co_filename)}:{line_of(code, offset)}"
