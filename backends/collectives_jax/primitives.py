@@ -93,8 +93,8 @@ def _lower_call(ctx: Any, *operands: Any, call: TracedCall, effect: Order) -> An
 
 
 def _as_custom_call(ctx: Any, call: TracedCall, effect: Order, token: Any, operands: Any) -> Any:
-    if effect.serves:  # with a callback, XLA runs the program on the thread that dispatches it
-        ctx.module_context.add_host_callback(lambda: None)
+    # With a callback, XLA runs the program on the thread that dispatches it.
+    ctx.module_context.add_host_callback(lambda: None)
     ctx.module_context.add_keepalive(
         target := ffi.Target(call, effect, ctx.avals_in, ctx.avals_out)
     )
@@ -103,7 +103,10 @@ def _as_custom_call(ctx: Any, call: TracedCall, effect: Order, token: Any, opera
         avals_in=[core.abstract_token, *ctx.avals_in],
         avals_out=[core.abstract_token, *ctx.avals_out],
     )
-    lower = jax.ffi.build_ffi_lowering_function(ffi.TARGET, has_side_effect=True)
+    aliases = {place: place for place in range(1, 1 + call.in_place)}
+    lower = jax.ffi.build_ffi_lowering_function(
+        ffi.TARGET, has_side_effect=True, operand_output_aliases=aliases
+    )
     return lower(with_tokens, token, *operands, key=np.int64(target.key)).results
 
 

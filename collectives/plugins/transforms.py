@@ -20,6 +20,8 @@ class TracedCall(ABC):
     """One on the device `"python"` is a Python number, and takes the framework's default width."""
     in_thread: bool = False
     """Whether its rank is a thread of this process, so that others need the process too."""
+    in_place: int = 0
+    """So many results, from the first, may be given the memory of the operands at their places."""
     is_identity: bool = False
     """Whether the results are the operands, so that only its derivative matters."""
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
 from collectives.core.call import Call
 from collectives.core.dtypes import Array
 from collectives.core.errors import GradientError
@@ -56,6 +58,11 @@ class TracedCollective(TracedCall):
     @property
     def in_thread(self) -> bool:  # type: ignore[override]
         return self.context.communicator.in_thread
+
+    @cached_property
+    def in_place(self) -> int:  # type: ignore[override]
+        same = self.options.request.operation == "all_reduce" and self.values.specs == self.x.specs
+        return len(self.x.specs) if same and len(self.x.tensors) == len(self.x.specs) else 0
 
     @cached_property
     def gives(self) -> bool:
@@ -124,10 +131,10 @@ class TracedCollective(TracedCall):
         x = self.x.with_operands(operands) if self.gives else None
         direct = [None if s.device is PYTHON else array for s, array in zip(values.specs, results)]
         name, (communicator, *_, site) = options.request.operation, self.context
+        shared = self.in_place and all(map(np.may_share_memory, operands, results[: self.in_place]))
+        out = x if shared else values.build(direct)  # which is quicker to check
         with named_errors(name):
-            done: Completed = communicator.call(
-                name, lambda: options, x, values.build(direct), site=site
-            )
+            done: Completed = communicator.call(name, lambda: options, x, out, site=site)
         value, lengths = done.result if options.return_sizes else (done.result, None)
         if any(array is None for array in direct):
             for array, written, leaf in zip(results, direct, values.read(value)):
