@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax._src.core import trace_ctx
+from jax._src.core import eval_trace, trace_ctx
 from jax.core import Tracer
 
 from collectives import ReduceOp, TensorSpec, TracedCall, Transforms, as_dtype
@@ -22,7 +22,7 @@ class JaxTransforms(Transforms):
     device = TRACED
 
     def active(self) -> bool:
-        return not trace_ctx.is_top_level()
+        return trace_ctx.trace is not eval_trace
 
     def compiling(self) -> bool:
         return isinstance(jax.lax.neg(0), Tracer)

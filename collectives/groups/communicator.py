@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from types import MappingProxyType, MethodType
+from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, PeerError
@@ -93,7 +93,7 @@ class Communicator:
         self.device = Device("numpy")
         """Where received values land by default. Only the world's counts."""
         self.recorder = recorder
-        self.begin = MethodType(self.recorder.begin, self)
+        self.begin = recorder.begin_of(self)
         """Notes a call in the recorder, by its operation and any peers."""
         self.in_thread = isinstance(link, HasScheduler) and link.size > 1
         """Whether the other ranks are threads of this process."""

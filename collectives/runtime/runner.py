@@ -3,8 +3,10 @@
 import functools
 import sys
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from collectives.core.errors import CollectiveError, add_context
 from collectives.core.interrupts import raise_if_interrupt
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_NO_PROFILER = SimpleNamespace(_is_profiler_enabled=False)
 
 
 def run(plan: "Plan", invocation: "Invocation") -> Tree:
@@ -45,36 +49,44 @@ def run(plan: "Plan", invocation: "Invocation") -> Tree:
     return value
 
 
+def _profiled(operation: Callable[..., T], *args: object, **kwargs: object) -> T:
+    with sys.modules["torch"].profiler.record_function(f"collectives:{operation.__name__}"):
+        return operation(*args, **kwargs)
+
+
 def entry_point(operation: Callable[P, T], traceable: bool = False) -> Callable[P, T]:
     """Name the operation in errors and torch's profiles, and hide it from `torch.compile`.
 
     Inside a transformation such as `jax.jit`, a `traceable` method goes to its object's `_trace`.
     """
-    modules, untraced, imported = sys.modules, {}, 0
+    modules, imported = sys.modules, 0
+    plain, profiled = operation, partial(_profiled, operation)
+    profiler: Any = _NO_PROFILER
+    hidden = False
 
-    def profiled(*args: P.args, **kwargs: P.kwargs) -> T:
-        with modules["torch"].profiler.record_function(f"collectives:{operation.__name__}"):
-            return operation(*args, **kwargs)
+    def notice_imports() -> None:
+        nonlocal imported, plain, profiled, profiler, hidden
+        count = len(modules)
+        if traceable:  # a framework that is new may be tracing already
+            registry.wake()
+        if hasattr(found := modules.get("torch.autograd.profiler"), "_is_profiler_enabled"):
+            profiler = found
+        # torch.compile rewrites NumPy code too, so this cannot wait for the torch backend.
+        if not hidden and "torch._dynamo.decorators" in modules:
+            disable = modules["torch"].compiler.disable
+            plain, profiled, hidden = disable(plain), disable(profiled), True
+        imported = count
 
     @functools.wraps(operation)
     def enter(*args: P.args, **kwargs: P.kwargs) -> T:
-        nonlocal imported
-        profiler = modules.get("torch.autograd.profiler")
-        chosen = profiled if getattr(profiler, "_is_profiler_enabled", False) else operation
         try:
+            if imported != len(modules):
+                notice_imports()
             if traceable:
-                if imported != len(modules):  # a framework may be new, and tracing already
-                    registry.wake()
-                    imported = len(modules)
                 for is_tracing, backend in registry.catalog.tracing:
                     if is_tracing():
                         return args[0]._trace(backend, operation, args[1:], kwargs)  # type: ignore[attr-defined, no-any-return]
-            # torch.compile rewrites NumPy code too, so this cannot wait for the torch backend.
-            if "torch._dynamo.decorators" not in modules:
-                return chosen(*args, **kwargs)
-            if chosen not in untraced:
-                untraced[chosen] = modules["torch"].compiler.disable(chosen)
-            return untraced[chosen](*args, **kwargs)  # type: ignore[no-any-return]
+            return (profiled if profiler._is_profiler_enabled else plain)(*args, **kwargs)
         except CollectiveError as error:
             raise_if_interrupt(error)  # which inner code may have taken for a fault of its own
             add_context(error, operation.__name__)

@@ -3,9 +3,9 @@
 import logging
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Protocol, TypeAlias
 
 from collectives.core.errors import PeerError
@@ -15,6 +15,7 @@ from collectives.groups.hangs.status import WORLD, CallStatus, Failure, Status
 from collectives.groups.hangs.survey import Survey
 from collectives.groups.hangs.waits import WaitGraph
 from collectives.plugins.transport import Link
+from collectives.runtime import replay
 
 _MOST_CALLS, _MOST_GROUPS, _LONGEST_MESSAGE = 16, 512, 2400
 _SETTLED_SECONDS = 0.1
@@ -49,7 +50,7 @@ class Recorder:
         self._rank, self._size = link.rank, link.size
         self.checks_sites, self._warn_after = checks_sites, switches.warn_after()
         self._groups: dict[Recorded, None] = {}
-        self._last: Entry | None = None
+        self.last: Entry | None = None
         self._failed: tuple[Entry | None, Failure] | None = None  # with what was last by then
         self._suspects: dict[Recorded, tuple[int, ...]] = {}  # of collectives that timed out
         self._survey: Survey | None = None
@@ -73,6 +74,14 @@ class Recorder:
             if self._survey:
                 self._survey.close()
 
+    def begin_of(self, group: Recorded) -> Callable[..., Entry]:
+        """`begin` for this group; in C++, if that is there."""
+        if replay.native is None:
+            return MethodType(self.begin, group)
+        state = self, group, sys._getframe, in_library, monotonic
+        native: Callable[..., Entry] = replay.native.begin_of(state)
+        return native
+
     def begin(self, group: Recorded, operation: str, peers: tuple[int, ...] = ()) -> Entry:
         """Note a call. The two frames below this one must be the library's."""
         try:
@@ -81,19 +90,19 @@ class Recorder:
             frame = sys._getframe(2)
         while in_library[frame.f_globals.get("__name__", "")] and frame.f_back:  # as `users_frame`
             frame = frame.f_back
-        self._last = entry = group, operation, peers, frame.f_code, frame.f_lasti, monotonic()
+        self.last = entry = group, operation, peers, frame.f_code, frame.f_lasti, monotonic()
         return entry
 
     def begin_at(
         self, site: Site, group: Recorded, operation: str, peers: tuple[int, ...] = ()
     ) -> Entry:
         """As `begin`, for a call that was traced earlier."""
-        self._last = entry = group, operation, peers, *site, monotonic()
+        self.last = entry = group, operation, peers, *site, monotonic()
         return entry
 
     def note_failure(self, error: PeerError) -> None:
         """Until this rank's next call, whoever waits for it is told to blame `error.ranks`."""
-        self._failed = self._last, Failure(error.ranks, str(error)[:_LONGEST_MESSAGE])
+        self._failed = self.last, Failure(error.ranks, str(error)[:_LONGEST_MESSAGE])
 
     def explain_timeout(
         self, collective_of: Recorded | None, suspects: tuple[int, ...], seconds: float | None
@@ -128,7 +137,7 @@ class Recorder:
         # In this order, a call that fails meanwhile is seen as one of the two.
         alike = {(*entry[:3], blocks): (entry, blocks) for entry, blocks in self._in_flight()}
         calls = sorted(alike.values(), key=lambda call: not call[1])[:_MOST_CALLS]
-        last, failed = self._last, self._failed
+        last, failed = self.last, self._failed
         return Status(
             tuple(self._describe(*call) for call in calls),
             last and self._describe(last, False),

@@ -19,4 +19,5 @@ NB_MODULE(_collectives_replay, m) {
   define_lists(m);
   define_ranks(m);
   define_messages(m);
+  define_recorder(m);
 }

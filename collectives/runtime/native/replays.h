@@ -98,5 +98,6 @@ inline bool all_pass(nb::handle checks) {
 void define_lists(nb::module_& module);
 void define_ranks(nb::module_& module);
 void define_messages(nb::module_& module);
+void define_recorder(nb::module_& module);
 
 }  // namespace collectives
