@@ -91,7 +91,8 @@ class Counters {
     const Barrier both = barrier();
     std::optional<WithoutGil> released(std::in_place);
     return pair.run(round, longest, [&](uint64_t each) {
-      if (both.arrive(each) && waiter.wait(both.arrivals, both.full(each), kSleep)) return;
+      if (both.arrive(each) && waiter.wait_in_lockstep(both.arrivals, both.full(each), kSleep))
+        return;
       released.reset();
       wait_for(each);
       released.emplace();

@@ -20,6 +20,12 @@ class Waiter {
     return poll(counter, target) || counter.sleep_until(target, sleep);
   }
 
+  // As `wait`, for two ranks that meet every few microseconds.
+  bool wait_in_lockstep(Counter& counter, Counter::Count target, std::chrono::nanoseconds sleep) {
+    const bool selfish = Clock::now() < selfish_until_.load(std::memory_order_relaxed);
+    return (selfish && outlasts_a_wake_up(counter, target)) || wait(counter, target, sleep);
+  }
+
   // Whether the target is reached within a short time, for which the thread keeps its core.
   static bool spin(const Counter& counter, Counter::Count target, std::chrono::duration<double> time) {
     if (counter.reached(target)) return true;
@@ -44,7 +50,6 @@ class Waiter {
   bool poll(const Counter& counter, Counter::Count target) {
     auto now = Clock::now();
     const bool gives_way = now >= selfish_until_.load(std::memory_order_relaxed);
-    if (!gives_way && outlasts_a_wake_up(counter, target)) return true;
     const auto stop = now + (gives_way ? kPolling : kSelfishPolling);
     for (int turns = 0; now < stop && turns < kTurns;) {
       for (int i = 0; i < 16; ++i, relax())
