@@ -24,9 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     failed = False
-    print(
-        "not checked: gradients, tracing and transports. A result that drops its gradient passes."
-    )
     for devices, engine in _subjects(options.name, options.engine):
         ops = None if engine is None else Dispatcher([engine])
         every = checks(devices.split(",") if "," in devices else devices, ops)
@@ -84,6 +81,9 @@ def _passes(title: str, chosen: list[Check], verbose: bool) -> bool:
             print(f"{status.upper():8}{check}{f': {detail}' if detail else ''}", flush=True)
     for reason, count in skips.most_common():
         print(f"skipped {count}: {reason}")
+    print(
+        "not checked: gradients, tracing and transports. A result that drops its gradient passes."
+    )
     tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
     print(f"{title}: {tally}" + ("" if counts["passed"] else ". Nothing was verified."))
     return counts["passed"] > 0 and not counts["failed"]

@@ -17,6 +17,7 @@ from tests.groups.hangs import site
 from tests.groups.ranks import error_of
 from tests.network.processes import PROMPTLY, finished, isolated, torchrun
 from tests.support.scripts import run_python
+from tests.support.soak import always
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ elif __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+@pytest.mark.parametrize("launcher", always(["torchrun"], ["torchrun", "spawn"]))
 def test_a_script_under_torchs_launchers(launcher, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = torchrun(2, script) if launcher == "torchrun" else isolated([sys.executable, script])
@@ -196,7 +197,9 @@ def test_calls_are_ranges_in_torchs_profiler(job):
     assert job(2).run(run)[0] == ["collectives:all_reduce"] * 3 + ["collectives:all_gather"]
 
 
-@pytest.mark.parametrize("transport", ["threads", "simulated", "shm"])
+@pytest.mark.parametrize(
+    "transport", always(["threads", "simulated"], ["threads", "simulated", "shm"])
+)
 def test_run_ranks_sets_it_up_and_traces_it(run_ranks, transport):
     def step(world):
         torch.nn.parallel.DistributedDataParallel(layer := torch.nn.Linear(1, 1, bias=False))

@@ -61,6 +61,7 @@ def test_the_librarys_own_engines_have_names_too(cli):
 def test_a_list_of_devices(cli):
     assert cli("check torch:cpu,jax:cpu:1,numpy -k members/shift")[:2] == (
         0,
+        "not checked: gradients, tracing and transports. A result that drops its gradient passes.\n"
         "torch:cpu,jax:cpu:1,numpy: 1 passed, 0 failed, 0 skipped\n",
     )
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.network.processes import ROOT, finished, mpiexec, torchrun
+from tests.support.soak import always
 
 EXAMPLE = ROOT / "examples/mixed_training.py"
 COMMANDS = {
@@ -13,7 +14,7 @@ COMMANDS = {
 }
 
 
-@pytest.mark.parametrize("launcher", COMMANDS)
+@pytest.mark.parametrize("launcher", always(["mpiexec"], COMMANDS))
 def test_the_loss_follows_one_process(launcher):
     status, output = finished(COMMANDS[launcher]())
     assert status == 0, output

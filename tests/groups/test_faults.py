@@ -15,6 +15,7 @@ import pytest
 import collectives
 from collectives import PeerError
 from tests.groups.ranks import DEADLINE, error_of, wait_until
+from tests.support.soak import always
 
 TRANSPORTS = ["threads", "shm"]
 
@@ -93,7 +94,7 @@ def test_a_rank_that_hangs_is_named_at_the_timeout(transport, tmp_path):
     assert set(threading.enumerate()) <= before
 
 
-@pytest.mark.parametrize("size", [2, 3, 5])
+@pytest.mark.parametrize("size", always([3], [2, 3, 5]))
 def test_a_rank_that_is_killed_mid_call(size, tmp_path):
     def run(world):
         world.barrier()
@@ -107,7 +108,7 @@ def test_a_rank_that_is_killed_mid_call(size, tmp_path):
     assert_all_blame(tmp_path, size, size - 2, "died")
 
 
-@pytest.mark.parametrize("size", [2, 3, 5])
+@pytest.mark.parametrize("size", always([3], [2, 3, 5]))
 def test_a_rank_that_is_suspended_mid_call(size, tmp_path):
     def run(world):
         pids = world.all_gather(os.getpid(), stack=True)

@@ -7,6 +7,7 @@ import pytest
 from collectives import Dispatcher, RouteError, dispatch
 from tests.support.calls import FOLDS, MOVES, check
 from tests.support.members import DTYPES, LAYOUTS, MIXES, random_bits, random_values, reductions
+from tests.support.soak import always
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -22,6 +23,7 @@ OPTIONS = {
     "shift": {"offset": -1},
 }
 SHAPE = (4, 6)
+COMPILED = always(["bool", "int32", "bfloat16", "float32", "complex64"], DTYPES)
 device_only = Dispatcher(engines=["device"])
 
 
@@ -44,7 +46,7 @@ def test_on_the_host(rng, dtype, mix):
             check(dispatch, operation, arrays, MIXES[mix], layout, turn % 2, route=route, **options)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", COMPILED)
 def test_on_distinct_jax_devices(rng, dtype):
     # Each program is compiled, so the folds after the first share all_reduce's check.
     for operation, arrays, options in calls(rng, dtype, every_reduction=["all_reduce"]):
@@ -71,7 +73,7 @@ def test_device_engine_on_torch(rng, dtype):
             check(device_only, operation, arrays, MIXES["torch"], layout, use_out, **options)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", COMPILED)
 def test_device_engine_on_jax(rng, dtype):
     devices = ["jax:cpu:1", "jax:cpu:0", "jax:cpu:1"]
     for operation, arrays, options in calls(rng, dtype, every_reduction=["all_reduce"]):

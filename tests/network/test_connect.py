@@ -15,6 +15,7 @@ from collectives import ArgumentError, MismatchError, OutOfRangeError, Unsupport
 from collectives.launcher.addresses import parse_address
 from collectives.transports import shm
 from tests.network.processes import PROMPTLY, blamed, listening, state
+from tests.support.soak import always
 
 needs_shm = pytest.mark.skipif(bool(shm.unavailable()), reason=str(shm.unavailable()))
 
@@ -213,7 +214,7 @@ def test_ctrl_c_ends_a_meeting(processes, address, rank):
     assert isinstance(processes(2).attempt(interrupted, [rank], PROMPTLY)[0], KeyboardInterrupt)
 
 
-@pytest.mark.parametrize("attempt", range(3))  # chance decides which end dials
+@pytest.mark.parametrize("attempt", always([0], range(3)))  # chance decides which end dials
 def test_ranks_that_meet_but_cannot_connect_keep_to_a_deadline(processes, address, attempt):
     def meet(rank):
         from collectives_torch import gloo_start

@@ -15,6 +15,7 @@ import collectives
 from collectives import MismatchError, PeerError
 from collectives.groups.group import kept_subgroup
 from tests.network.processes import PROMPTLY, blamed, finished, mpiexec, state
+from tests.support.soak import always
 
 SMALL, LARGE = 4, 4 << 20
 
@@ -135,7 +136,10 @@ def test_a_late_message_does_not_land_in_out_after_the_error(joined):
     assert ranks.run(lambda rank: state.out.any(), [0]) == [False]
 
 
-@pytest.mark.parametrize(("size", "length"), [*itertools.product([2, 3, 5], [SMALL, LARGE])])
+@pytest.mark.parametrize(
+    ("size", "length"),
+    always([(2, SMALL), (3, LARGE)], itertools.product([2, 3, 5], [SMALL, LARGE])),
+)
 def test_a_rank_killed_in_mid_call_is_named_by_all(on_gloo, size, length):
     ranks, victim = on_gloo(size), size // 3
     ranks.run(total(length))
@@ -154,7 +158,9 @@ def test_a_death_is_heard_while_another_rank_is_still_computing(on_gloo):
     assert blamed(ranks.outcomes([0], PROMPTLY)) == [(2,)]
 
 
-@pytest.mark.parametrize(("size", "length"), [(2, LARGE), (3, SMALL), (5, LARGE)])
+@pytest.mark.parametrize(
+    ("size", "length"), always([(3, SMALL)], [(2, LARGE), (3, SMALL), (5, LARGE)])
+)
 def test_a_suspended_rank_is_among_the_suspects(on_gloo, size, length):
     ranks, others = on_gloo(size), range(size - 1)
     ranks.run(total(length))
@@ -166,7 +172,7 @@ def test_a_suspended_rank_is_among_the_suspects(on_gloo, size, length):
 
 
 @pytest.mark.parametrize("moment", ["gloo_start.GatheringStore.get", "gloo.GlooLink.starting"])
-@pytest.mark.parametrize(("victim", "survivor"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(("victim", "survivor"), always([(1, 2)], [(1, 2), (2, 1)]))
 def test_a_rank_that_dies_while_a_subgroup_connects_is_named(on_gloo, moment, victim, survivor):
     def work(rank):
         if rank == victim:

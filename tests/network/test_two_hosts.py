@@ -15,6 +15,7 @@ from collectives.testing import oracle
 from tests.groups.ranks import assert_same, members
 from tests.groups.test_operations import check_every_operation
 from tests.network.processes import PROMPTLY, blamed, isolated, launched, listening, running, state
+from tests.support.soak import always
 
 ADDRESSES, DEVICES = ("192.0.2.1", "192.0.2.2"), ("torch:cpu", "jax:cpu:0")
 pytestmark = pytest.mark.skipif(
@@ -104,7 +105,7 @@ def test_what_is_still_on_a_slow_cable_arrives_after_its_sender_has_left(hosts, 
         hosts[0].run("tc qdisc delete dev cable root")
 
 
-@pytest.mark.parametrize("length", [4, 4 << 20])
+@pytest.mark.parametrize("length", always([4 << 20], [4, 4 << 20]))
 def test_cutting_the_cable_in_mid_run_is_an_error_on_both(hosts, ranks, length):
     def warm_up(rank):
         state.x = collectives.to_device(np.ones(length, "f4"), DEVICES[rank])

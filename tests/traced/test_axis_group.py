@@ -1,6 +1,7 @@
 """`axis_group` gives the oracle's results, under `shard_map` and under `vmap`."""
 
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from collectives import ArgumentError, OutOfRangeError, UnsupportedError, dispat
 from collectives.testing import oracle
 from collectives_jax.interop import axis_group
 from tests.groups.ranks import DEADLINE, assert_same, values
+from tests.support.soak import always
 
 N = 4
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:N]), "i")
@@ -40,10 +42,11 @@ def members(dtype):
     return xs
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(
-    "dtype", ["float32", "bfloat16", "int8", "int32", "uint32", "bool", "complex64"]
-)
+DTYPES = ["float32", "bfloat16", "int8", "int32", "uint32", "bool", "complex64"]
+QUICK = [("vmap", "bool"), ("vmap", "int8"), ("shard_map", "bfloat16"), ("checked", "float32")]
+
+
+@pytest.mark.parametrize(("way", "dtype"), always(QUICK, product(WAYS, DTYPES)))
 def test_every_operation(way, dtype):
     xs = members(dtype)
     ops = {"bool": "any all xor min", "complex64": "sum"}.get(

@@ -14,12 +14,21 @@ import torch
 import collectives
 from collectives import MismatchError, PeerError, UnsupportedError
 from tests.groups.hangs import site
-from tests.groups.ranks import DEADLINE, LARGE, assert_same, assert_usable, error_of, values
+from tests.groups.ranks import DEADLINE, LARGE, Ranks, assert_same, assert_usable, error_of, values
 from tests.network.conftest import on_gloo, parent, processes  # noqa: F401
 from tests.network.processes import state
 from tests.support.scripts import run_python
+from tests.support.soak import always
 
 IN_ONE_PROCESS = pytest.mark.parametrize("transport", ["threads", "simulated"])
+
+
+@pytest.fixture(
+    scope="module", params=always(["simulated", "shm"], ["threads", "simulated", "shm"])
+)
+def ranks(request):
+    with Ranks(request.param) as started:
+        yield lambda check: started(3).run(check)
 
 
 def every_call(world, x):
@@ -49,7 +58,7 @@ def assert_same_trees(found, expected):
         assert_same(ours, np.asarray(theirs))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int32"])
+@pytest.mark.parametrize("dtype", always(["bfloat16"], ["bfloat16", "int32"]))
 def test_every_collective_gives_its_eager_bits(ranks, dtype):
     def check(world):
         xs = [values(world.rank + 5 * k, (4, 5), dtype) for k in range(2)]
@@ -211,23 +220,17 @@ def test_a_mismatch_is_raised_by_the_jitted_function_and_the_group_goes_on(ranks
     ranks(check)
 
 
-def test_a_dead_rank_is_an_error():
+def test_a_dead_rank_is_an_error(tmp_path):
     def check(world):
         step = jax.jit(world.all_reduce)
         step(1.0)
         if world.rank:
             os.kill(os.getpid(), signal.SIGKILL)
-        path.write_text(str(error_of(lambda: step(1.0), PeerError)))
+        (tmp_path / "heard").write_text(str(error_of(lambda: step(1.0), PeerError)))
 
-    import tempfile
-    from pathlib import Path
-
-    with tempfile.TemporaryDirectory() as folder, pytest.raises(PeerError, match="killed"):
-        path = Path(folder, "heard")
-        try:
-            collectives.launch(check, 2, "shm", DEADLINE)
-        finally:
-            assert "rank 1 died" in path.read_text()
+    with pytest.raises(PeerError, match="killed"):
+        collectives.launch(check, 2, "shm", DEADLINE)
+    assert "rank 1 died" in (tmp_path / "heard").read_text()
 
 
 def stuck(world, x):

@@ -1,5 +1,7 @@
 """Derivatives of traced calls equal those of the function on whole lists, in any framework."""
 
+from collections import OrderedDict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,15 +10,18 @@ import torch
 
 import collectives
 from collectives import GradientError, MismatchError
-from tests.groups.ranks import DEADLINE, assert_usable, error_of, values
+from tests.groups.ranks import DEADLINE, Ranks, assert_usable, error_of, values
+from tests.support.soak import always
 
 N, WEIGHTS = 3, [1.0, 0.0, 3.0]
 SHARES = [slice(0, 2), slice(2, 3), slice(3, 4)]
 XS = [values(rank, (4, 3)) for rank in range(N)]
 
 
-def stacked(xs):
-    return jnp.stack(xs)
+@pytest.fixture(scope="module", params=always(["threads"], ["threads", "simulated", "shm"]))
+def ranks(request):
+    with Ranks(request.param) as started:
+        yield lambda check: started(N).run(check)
 
 
 # A rank's call, and its result from all ranks' inputs.
@@ -27,7 +32,7 @@ CALLS = {
         lambda w, x: w.all_reduce(x, "mean", weight=WEIGHTS[w.rank]),
         lambda r, xs: (xs[0] + 3 * xs[2]) / 4,
     ),
-    "max": (lambda w, x: w.all_reduce(x, "max"), lambda r, xs: stacked(xs).max(0)),
+    "max": (lambda w, x: w.all_reduce(x, "max"), lambda r, xs: jnp.stack(xs).max(0)),
     "prod": (lambda w, x: w.all_reduce(x, "prod"), lambda r, xs: xs[0] * xs[1] * xs[2]),
     "reduce_scatter": (
         lambda w, x: w.reduce_scatter(x, op="mean"),
@@ -78,7 +83,7 @@ def close(found, expected):
     np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", always(["weighted", "all_to_all", "gather"], CALLS))
 def test_reverse_and_forward_mode(ranks, name):
     gradients = jax.grad(total(name))(XS)
     tangents = [jax.jvp(lambda xs: CALLS[name][1](r, xs), [XS], [XS[::-1]])[1] for r in range(N)]  # noqa: B023
@@ -102,7 +107,9 @@ def test_reverse_and_forward_mode(ranks, name):
     ranks(check)
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in FIRST_ORDER_ONLY])
+@pytest.mark.parametrize(
+    "name", always(["prod", "all_gather"], [name for name in CALLS if name not in FIRST_ORDER_ONLY])
+)
 def test_second_order_and_batches(name):
     products = jax.jit(lambda xs: jax.jvp(jax.grad(total(name)), [xs], [xs])[1])(XS)
     gradients = [jax.jit(jax.grad(total(name)))([x * k for x in XS]) for k in (1, 2)]
@@ -129,7 +136,10 @@ def test_second_order_and_batches(name):
     collectives.launch(check, N, timeout=DEADLINE)
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in ROOTED])
+@pytest.mark.parametrize(
+    "name",
+    always(["max", "halo", "tree", "scatter"], [name for name in CALLS if name not in ROOTED]),
+)
 def test_a_torch_rank_shares_the_call_with_jax_ranks(name):
     gradients = jax.grad(total(name))(XS)
     second = name not in FIRST_ORDER_ONLY
@@ -199,8 +209,6 @@ def test_a_replicated_loss_counts_once_to_second_order(torch_rank):
 
 
 def test_trees_in_another_order_keep_their_gradients_apart():
-    from collections import OrderedDict
-
     def check(world):
         def loss(a, b):
             tree = world.all_reduce({"a": a, "b": b} if world.rank else OrderedDict(b=b, a=a))

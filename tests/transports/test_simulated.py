@@ -109,6 +109,7 @@ def test_dropout_under_checkpointing_gets_its_own_mask_again():
     assert len(set(simulate(run, 3))) == 3
 
 
+@pytest.mark.soak
 def test_256_ranks():
     def run(world):
         row = world.split(world.rank // 16)
