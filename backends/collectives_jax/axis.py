@@ -143,6 +143,8 @@ class AxisGroup:
         """As `Group.shift`. Without `wrap`, it needs a `fill`."""
         if not wrap and fill is None:
             raise ArgumentError("shift: no position on an axis can get None. Pass fill=.")
+        if isinstance(self._axis, tuple) and self._axis[1:]:  # `ppermute` has an order of its own
+            raise UnsupportedError("shift: it takes one axis, not a tuple of them.")
 
         def move(leaf: Array) -> Array:
             pairs = [(sender, (sender + offset) % self.size) for sender in range(self.size)]
@@ -157,7 +159,9 @@ class AxisGroup:
 
     def replicate(self, x: Any) -> Any:
         """As `Group.replicate`."""
-        if varies(self.rank):  # `shard_map` sums the gradients of what it knows to be the same
+        if varies(
+            self.rank, self._axis
+        ):  # `shard_map` sums the gradients of what it knows to be the same
             return x
         return _with_backward(x, lambda gradients: self.all_reduce(gradients, grad="replicated"))
 
@@ -173,6 +177,8 @@ class AxisGroup:
             leaf = jnp.asarray(value)
             stand_in = np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
             emulated.explain(operation, [stand_in], dtype=dtype, **options)
+            # Under `vmap`, `lax.all_to_all` is wrong for a value that is not mapped.
+            leaf = bit_exact(lambda bits: jnp.where(self.rank >= 0, bits, bits), leaf)
             return run(leaf if dtype is None else leaf.astype(as_dtype(dtype)))
 
         return jax.tree.map(checked, x)
@@ -211,7 +217,7 @@ class AxisGroup:
         """Under "replicated", each position's equal loss counts for its share of one."""
         if grad not in ("sum", "replicated"):
             raise ArgumentError(f"grad is {grad!r}, but must be 'sum' or 'replicated'.")
-        if grad == "sum" or varies(self.rank):
+        if grad == "sum" or varies(self.rank, self._axis):
             return results
         return _with_backward(results, lambda each: self.replicate(each) / self.size)
 

@@ -18,10 +18,11 @@ from typing import Any, TypeAlias
 
 import jax
 from jax._src import dispatch, effects
+from jax._src.api_util import InternalFloatingPointError
 from jax._src.interpreters.pxla import ExecuteReplicated
-from jax._src.lax.control_flow import loops
 
 from collectives import UnsupportedError
+from collectives_jax.loops import keep_in_loops
 
 # Takes None once a call is done, or else a text for XLA to fail with.
 Finish: TypeAlias = Callable[[str | None], None]
@@ -36,6 +37,8 @@ class Order(effects.Effect):
     def __init__(self, serves: bool) -> None:
         self.serves, self.used = serves, False
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.problem: str | None = None
+        """That of a call which could not fail its computation. The later ones are skipped."""
         self._contexts: list[contextvars.Context] = []  # of the computations that are running
 
     def __str__(self) -> str:
@@ -59,11 +62,17 @@ class Order(effects.Effect):
             )
         self._contexts.append(context := contextvars.copy_context())
         try:
-            return self._serving(computation) if self.serves else self._awaited(computation)
+            results = self._serving(computation) if self.serves else self._awaited(computation)
+            if self.problem:
+                raise RuntimeError(self.problem)
+            return results
+        except InternalFloatingPointError as error:  # JAX would run it again, and so its calls
+            raise FloatingPointError(f"invalid value ({error.ty}) in {error.name}") from None
         except Exception as error:
             serial = re.search(r"\[group call (\d+)\]", str(error))
             raise (serial and _errors.pop(int(serial[1]), None)) or error from None
         finally:
+            self.problem = None
             self._contexts[:] = [each for each in self._contexts if each is not context]
 
     def _awaited(self, computation: Callable[[], Any]) -> Any:
@@ -79,16 +88,20 @@ class Order(effects.Effect):
         """XLA has few threads, so none may wait for a peer. Another thread waits for XLA."""
         outcome: list[Any] = []
 
-        def wait(wide: bool) -> None:
+        settings = [flag(flag.value) for flag in (jax.enable_x64, jax.debug_nans, jax.debug_infs)]
+
+        def wait() -> None:
             try:
-                with jax.enable_x64(wide):
+                with contextlib.ExitStack() as stack:
+                    for setting in settings:
+                        stack.enter_context(setting)
                     outcome.append(self._awaited(computation))
             except BaseException as error:
                 outcome.append(error)
             self._inbox.put(None)
 
         jax.effects_barrier()  # the other thread does not know this one's tokens
-        threading.Thread(None, wait, "collectives-xla", [jax.enable_x64.value], daemon=True).start()
+        threading.Thread(None, wait, "collectives-xla", daemon=True).start()
         while call := self._inbox.get():
             call()
         if isinstance(outcome[0], BaseException):
@@ -156,17 +169,10 @@ def _install() -> None:
     ):
         table.add_type(Order)
     ExecuteReplicated.__call__ = _execute  # type: ignore[method-assign]
-    loops._scan_known_hoisting = _hoist_unless_ordered
+    keep_in_loops(Order)
 
 
-_dispatch, _hoist = ExecuteReplicated.__call__, loops._scan_known_hoisting
-
-
-def _hoist_unless_ordered(jaxpr_known: Any, known_consts: Any, num_res: int) -> Any:
-    """Under `grad`, JAX would take out of a loop any call whose operands stay the same."""
-    if any(isinstance(effect, Order) for effect in jaxpr_known.effects):
-        return jaxpr_known, known_consts, [False] * num_res, []
-    return _hoist(jaxpr_known, known_consts, num_res)  # type: ignore[no-untyped-call]
+_dispatch = ExecuteReplicated.__call__
 
 
 def _execute(executable: Any, *args: object) -> Any:

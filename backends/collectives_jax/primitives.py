@@ -85,6 +85,11 @@ def _lower_call(ctx: Any, *operands: Any, call: TracedCall, effect: Order) -> An
             "inside shard_map, each device would make this rank's call. Make it outside, or use "
             "collectives_jax.interop.axis_group for a collective among the devices."
         )
+    if effect.serves and call.in_thread and axes.num_devices > 1:
+        raise UnsupportedError(
+            "ranks that are threads share XLA's devices, so one that waited in a program over "
+            "several would hold up the others. Use one device, or the transport 'shm'."
+        )
     one_cpu = tuple(ctx.module_context.platforms) == ("cpu",) and axes.num_devices == 1
     lower = _as_custom_call if one_cpu and ffi.register() else _as_callback
     token, *results = lower(ctx, call, effect, token, operands)
@@ -112,14 +117,17 @@ def _as_custom_call(ctx: Any, call: TracedCall, effect: Order, token: Any, opera
 
 def _as_callback(ctx: Any, call: TracedCall, effect: Order, token: Any, operands: Any) -> Any:
     """On accelerators and on several devices, JAX's callback brings the operands to the host."""
-    avals = ctx.avals_out
+    avals, alone = ctx.avals_out, ctx.module_context.axis_context.num_devices == 1
 
     def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
-        results = [np.empty(aval.shape, aval.dtype) for aval in avals]
+        results = [np.zeros(aval.shape, aval.dtype) for aval in avals]
+        if effect.problem:
+            return results
         problems: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         effect.perform(partial(call.run, list(map(np.asarray, arrays)), results), problems.put)
-        if problem := problems.get():
+        if (problem := problems.get()) and alone:
             raise RuntimeError(problem)
+        effect.problem = problem  # to raise would leave the other devices waiting for this one
         return results
 
     sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, avals)
@@ -132,6 +140,19 @@ def _as_callback(ctx: Any, call: TracedCall, effect: Order, token: Any, operands
 def _call_jvp(primals: Any, tangents: Any, *, call: TracedCall, effect: Order) -> Any:
     results, found = call.jvp(primals, list(map(_or_none, tangents)))
     return results, list(map(_or_zero, found, results))
+
+
+def _transpose_call(cotangents: Any, *operands: Any, call: TracedCall, effect: Order) -> Any:
+    """For a call on tangents in the user's own rule. It is linear, so any point will do."""
+    places = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]
+
+    def of_linear(*values: Array) -> list[Array]:
+        given = dict(zip(places, values))
+        return bind_call(call, [given.get(place, x) for place, x in enumerate(operands)])
+
+    _, pull_back = jax.vjp(of_linear, *(ad.zeros_like_aval(operands[i].aval) for i in places))
+    found = dict(zip(places, pull_back(list(map(ad.instantiate_zeros, cotangents)))))
+    return list(map(found.get, range(len(operands))))
 
 
 def _batch_call(operands: Any, dims: Any, *, call: TracedCall, effect: Order) -> Any:
@@ -151,6 +172,7 @@ call_p.def_effectful_abstract_eval(_call_avals)
 call_p.def_impl(_call_now)
 mlir.register_lowering(call_p, _lower_call, cacheable=False)
 ad.primitive_jvps[call_p] = _call_jvp
+ad.primitive_transposes[call_p] = _transpose_call
 batching.primitive_batchers[call_p] = _batch_call
 
 

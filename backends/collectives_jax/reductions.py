@@ -67,14 +67,15 @@ class Reduction(NamedTuple):
 
 def gathered(x: Array, axis: Any, dim: int, stack: bool) -> Array:
     """All members' `x`. Where `shard_map` checks that, it knows that they all have the same."""
-    to = "invarying" if varies(x) else "varying"
+    to = "invarying" if varies(x, axis) else "varying"
     return bit_exact(lambda bits: lax.all_gather(bits, axis, axis=dim, tiled=not stack, to=to), x)
 
 
-def varies(x: Array) -> bool:
-    """Whether `shard_map` tracks which values differ among positions, and `x` may."""
+def varies(x: Array, axis: Any) -> bool:
+    """Whether `shard_map` tracks which values differ along this axis, and `x` may."""
     aval: Any = jax.typeof(x)
-    return bool(aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma)
+    axes = aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+    return not axes.isdisjoint(axis if isinstance(axis, tuple) else [axis])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

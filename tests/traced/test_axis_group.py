@@ -89,6 +89,14 @@ def test_every_operation(way, dtype):
         np.testing.assert_allclose(scattered, total.astype(wide), tolerance, tolerance)
 
 
+def test_a_value_that_vmap_does_not_map():
+    def body(group, _):
+        return group.all_to_all(jnp.arange(N)), group.all_reduce(jnp.arange(2), "max")
+
+    swapped, largest = WAYS["vmap"](body)(jnp.zeros(N))
+    assert (swapped.tolist(), largest.tolist()) == ([[k] * N for k in range(N)], [[0, 1]] * N)
+
+
 def step(group, x, w):
     """One body for ranks and for devices."""
 

@@ -98,6 +98,8 @@ def test_on_gloo_and_on_a_rank_with_several_devices(on_gloo):  # noqa: F811
             check_vma=False,
         )
         assert "axis_group" in str(error_of(lambda: jax.jit(inside)(spread), UnsupportedError))
+        bad = jax.jit(lambda x: state.world.all_reduce(x[: 2 + rank]).sum() * x)
+        error_of(lambda: bad(spread), MismatchError)
         return gradient(x).tolist(), gradient(spread).tolist()
 
     assert on_gloo(2).run(check) == [([4, 12, 20, 28],) * 2] * 2
@@ -218,6 +220,23 @@ def test_a_mismatch_is_raised_by_the_jitted_function_and_the_group_goes_on(ranks
         assert_usable(world)
 
     ranks(check)
+
+
+def test_a_nan_is_reported_without_making_the_calls_again(ranks):
+    def check(world):
+        step = jax.jit(lambda x: jnp.log(world.all_reduce(x) * (world.rank - 0.5)))
+        with jax.debug_nans(True):
+            step(1.0) if world.rank else error_of(lambda: step(1.0), FloatingPointError)
+        assert world.all_reduce(np.float32(10)) == 30
+
+    ranks(check)
+
+
+def test_threads_refuse_a_program_over_several_devices():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "x")
+    spread = jax.device_put(np.ones(2, "f4"), jax.NamedSharding(mesh, jax.P("x")))
+    with pytest.raises(UnsupportedError, match="Use one device"):
+        collectives.launch(lambda world: jax.jit(world.all_reduce)(spread), 2)
 
 
 def test_a_dead_rank_is_an_error(tmp_path):

@@ -259,7 +259,8 @@ def test_through_control_flow(ranks, way):
     ranks(check)
 
 
-def test_a_loop_under_grad_makes_its_constant_calls_at_every_turn(ranks):
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "remat"])
+def test_a_loop_under_grad_makes_its_constant_calls_at_every_turn(ranks, wrap):
     def check(world):
         def step(x, _):
             if world.is_main:
@@ -272,9 +273,20 @@ def test_a_loop_under_grad_makes_its_constant_calls_at_every_turn(ranks):
         if world.rank == 1:
             for factor in 2, 3, 5:
                 world.send(np.float32(factor), 0)
-        return jax.jit(jax.grad(loss))(1.0).item()
+        return jax.jit(jax.grad(wrap(loss)))(1.0).item()
 
     assert ranks(check) == [30, 1, 1]
+
+
+def test_a_call_in_the_users_own_rule_and_a_jacobian_through_a_root(ranks):
+    def check(world):
+        total = jax.custom_jvp(lambda x: world.all_reduce(x))
+        total.defjvp(lambda xs, tangents: (total(*xs), 2 * world.all_reduce(*tangents)))
+        assert jax.jit(jax.grad(total))(1.0) == 2 * N
+        rows = jax.jacrev(lambda x: world.scatter(world.all_reduce(x)))(jnp.ones(N))
+        assert rows.tolist() == [[1] * N]
+
+    ranks(check)
 
 
 def test_a_gradient_is_never_dropped_in_silence(ranks):

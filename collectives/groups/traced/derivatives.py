@@ -116,6 +116,9 @@ class _Derivative:
         number, share, *lengths = facts
         adjoints = self._adjoints(number, lengths[:1] if self._follows_sizes else None)
         inputs = adjoints.gradients(gradients, list(saved), None, 0)
+        if not traced.gives:  # zeros, which must be batched where the other ranks' gradients are
+            where = traced.context.transforms.where
+            return [where(False, given.sum(), zero) for given, zero in zip(gradients, inputs)]
         if not traced.call.weighted:
             return inputs
         return [_weighed(traced.context, each, share * traced.size) for each in inputs]

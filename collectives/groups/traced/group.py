@@ -143,7 +143,8 @@ class TracedGroup:
     ) -> None:
         """Raise `RunsNow` for a call on constants, unless it can run whenever the program does."""
         traced = traced or any(value.tracers for value in (*inputs, *outs))
-        if not (traced or self._transforms.compiling()):
+        templates = (spec.device is self._transforms.device for out in outs for spec in out.specs)
+        if not (traced or any(templates) or self._transforms.compiling()):
             raise RunsNow
         own = self._backend.name, PYTHON.backend
         for values, takes in (inputs, (*own, "numpy")), (outs, own):
