@@ -20,16 +20,17 @@ import collectives
 from benchmarks.ranks import run_race, start_gloo
 from benchmarks.report import print_table, size, timed
 
-LAYERS, WIDTH, HEAD, BATCH, TOKENS = 4, 256, 32, 1, 16
+HEAD = 32
+MODELS = [(4, 256, 16), (2, 512, 8)]  # blocks, width, and each rank's tokens
 BACKENDS = ("collectives", "gloo")
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2))
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width) for _ in range(4))
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
     def forward(self, x):
         y = self.norms[0](x)
@@ -64,12 +65,12 @@ def mesh_of(group):
     return DeviceMesh.from_group(group, "cpu", mesh_dim_names=(group.name(),))
 
 
-def training_step(parallelize, group):
+def training_step(parallelize, blocks, width, tokens, group):
     torch.manual_seed(0)
-    model = parallelize(nn.Sequential(*(Block() for _ in range(LAYERS))), group)
+    model = parallelize(nn.Sequential(*(Block(width) for _ in range(blocks))), group)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     torch.manual_seed(0 if parallelize is tensor_parallel else dist.get_rank())
-    x = torch.randn(BATCH, TOKENS, WIDTH)
+    x = torch.randn(1, tokens, width)
 
     def step():
         (loss := model(x).square().mean()).backward()
@@ -100,9 +101,11 @@ def there_and_back(nbytes, group):
 CASES = {
     **{f"all_reduce, {size(n)}": partial(all_reduce, n) for n in (1 << 10, 1 << 20, 16 << 20)},
     "send and recv, there and back, 1 KiB": partial(there_and_back, 1 << 10),
-    "a step under DDP": partial(training_step, ddp),
-    "a step under FSDP2": partial(training_step, fsdp2),
-    "a step under tensor parallelism": partial(training_step, tensor_parallel),
+    **{
+        f"a step under {way.__name__}, {sizes}": partial(training_step, way, *sizes)
+        for sizes in MODELS
+        for way in (ddp, fsdp2, tensor_parallel)
+    },
 }
 
 

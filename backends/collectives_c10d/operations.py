@@ -4,13 +4,16 @@
 # mypy: disable-error-code="override, assignment"
 
 import inspect
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
+from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -32,6 +35,7 @@ from collectives_c10d.work import Work, Works, in_callback
 Tensors = Sequence[Tensor]
 
 _SEND, _RECV = (inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
+open_groups: "WeakSet[Operations]" = WeakSet()
 _DONE = Work(Outputs(()))  # for blocking calls, whose callers only wait
 _MOST_FRAMES = 7  # from there to here
 
@@ -42,6 +46,7 @@ class Operations(dist.ProcessGroup):
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
+        open_groups.add(self)
         self._with_futures: deque[Work] = deque()
         self._copying: deque[Work] = deque()  # whose outputs are copied after their call
         self._coalesced: list[Work] | None = None
@@ -57,7 +62,7 @@ class Operations(dist.ProcessGroup):
         nested, timeout = in_callback.get(), seconds(opts.timeout)
         if self._with_futures and not nested:
             self._await_callbacks()
-        if (asynchronous := opts.asyncOp) and not nested:
+        if (asynchronous := opts.asyncOp) and not (nested or self._overlap_would_lose()):
             future = call(*args, async_op=True, **kwargs)
             work = Work(outputs, future, timeout, self._on_future)
             while self._copying and self._copying[0].is_finished:
@@ -78,6 +83,16 @@ class Operations(dist.ProcessGroup):
             return Work.done(outputs, returned)
         outputs.finish(returned)
         return _DONE
+
+    def _overlap_would_lose(self) -> bool:
+        """In a backward pass with no core to spare, a second thread only slows the first.
+
+        To block is safe in a process's only group, whose calls all ranks make in one order.
+        """
+        in_backward = torch._C._current_graph_task_id() != -1
+        if not (in_backward and self.group.transport == "shm" and len(open_groups) == 1):
+            return False
+        return self.group.size * torch.get_num_threads() >= len(os.sched_getaffinity(0))
 
     def _on_future(self, work: Work) -> None:
         # A wait in torch's C++ would keep the queue's thread, or on "simulated" the turn.

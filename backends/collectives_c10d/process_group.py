@@ -12,7 +12,7 @@ import collectives
 from collectives import CollectiveError, Group, PeerError, UnsupportedError
 from collectives_c10d import NAME
 from collectives_c10d.errors import called_by_torch
-from collectives_c10d.operations import Operations
+from collectives_c10d.operations import Operations, open_groups
 from collectives_c10d.options import seconds
 
 
@@ -87,6 +87,7 @@ class ProcessGroup(Operations):
 
     def shutdown(self) -> None:
         """torch does not expect this to raise, and would be left half destroyed."""
+        open_groups.discard(self)
         try:
             if self._borrowed:
                 self.group.synchronize()
@@ -97,5 +98,6 @@ class ProcessGroup(Operations):
 
     def abort(self) -> None:
         """Leave at once. Calls in flight fail, here and on the other ranks."""
+        open_groups.discard(self)
         with contextlib.suppress(PeerError), self.group:
             raise PeerError("the process group was aborted.")

@@ -173,6 +173,24 @@ def test_timeouts_of_one_wait_and_of_one_call(job):
     assert "rank 1 did not come within 0.2 s" in str(second)
 
 
+@pytest.mark.parametrize(("others", "blocks"), [(0, True), (1, False)])
+def test_a_backward_pass_blocks_only_where_that_is_safe(job, others, blocks):
+    def run(rank):
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        groups, works = [dist.new_group() for _ in range(others)], []
+        x = torch.ones(1, requires_grad=True)
+        x.register_hook(lambda _: works.append(dist.barrier(async_op=True)))
+        if rank and groups:
+            dist.barrier(groups[0])
+        x.backward()
+        done = works[0].is_completed()
+        if not rank and groups:
+            dist.barrier(groups[0])
+        return works[0].wait() and done
+
+    assert job(2).run(run)[0] is blocks
+
+
 def test_abort_ends_the_calls_in_flight(job):
     def run(rank):
         if rank:
