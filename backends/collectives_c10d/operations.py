@@ -57,7 +57,8 @@ class Operations(dist.ProcessGroup):
         """Make a collective call.
 
         A future's callbacks may make calls too, as DDP's hooks do. Those block, since they are on
-        the queue's own thread. Later calls and futures wait for them, so that all ranks keep one order.
+        the queue's own thread. Later calls and futures wait for them, so that all ranks
+        keep one order.
         """
         nested, timeout = in_callback.get(), seconds(opts.timeout)
         if self._with_futures and not nested:
