@@ -16,7 +16,7 @@ from collectives.core.request import parse_size_row
 from collectives.core.rules import build_call, piece_shape
 from collectives.core.specs import Specs, Tensor
 from collectives.groups.communicator import Completed
-from collectives.groups.traced.values import HOST, Context, Leaves, named_errors, number_spec, store
+from collectives.groups.traced.values import HOST, Context, Leaves, named_errors, number_spec
 from collectives.plugins.transforms import TracedCall
 from collectives.runtime.invocation import CallOptions
 
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class TracedCollective(TracedCall):
-    """Its operands are the tensors of `x`, then `templates` that are not read, then `dynamic`.
+    """Its operands are the tensors of `x`, then any tracers of `out`, then `dynamic`.
+
+    The tracers of `out` are not read. By them a batch reaches a rank that only receives.
 
     Its results are this rank's leaves. With `facts`, the call's number follows, then this rank's
     share of the weights, and then for each leaf the length that came from each rank.
@@ -42,7 +44,6 @@ class TracedCollective(TracedCall):
     options: CallOptions
     x: Leaves
     out: Leaves | None = None  # where the result's shapes do not follow from `x`
-    templates: int = 0  # tracers in `out`, by which a batch reaches a rank that only receives
     dynamic: tuple[str, ...] = ()  # any of "weights", "sizes" and "backward_of"
     facts: bool = False
     assumed: tuple[int, ...] = ()  # the leaves whose backward pass needs the lengths in `call`
@@ -129,17 +130,13 @@ class TracedCollective(TracedCall):
     def run(self, operands: Sequence[Array], results: Sequence[Array]) -> None:
         values, options = self.values, self._options_with(operands)
         x = self.x.with_operands(operands) if self.gives else None
-        direct = [None if s.device is PYTHON else array for s, array in zip(values.specs, results)]
         name, (communicator, *_, site) = options.request.operation, self.context
         shared = self.in_place and all(map(np.may_share_memory, operands, results[: self.in_place]))
-        out = x if shared else values.build(direct)  # which is quicker to check
+        out = x if shared else values.as_out(results)  # which is quicker to check
         with named_errors(name):
             done: Completed = communicator.call(name, lambda: options, x, out, site=site)
         value, lengths = done.result if options.return_sizes else (done.result, None)
-        if any(array is None for array in direct):
-            for array, written, leaf in zip(results, direct, values.read(value)):
-                if written is None:
-                    store(leaf, array)
+        values.store_numbers(value, results)
         if self.facts:
             self._store_facts(done, values.read(lengths) if self.joins else [], results)
 
@@ -158,9 +155,12 @@ class TracedCollective(TracedCall):
         self, done: Completed, lengths: Sequence[list[int]], results: Sequence[Array]
     ) -> None:
         recorded, agreement, weights = self.options.recorded, done.agreement, done.weights
-        theirs = sorted(map(agreement.where, agreement.differentiable))
-        if recorded and not self.gives and theirs != sorted(map(self.x.where, recorded)):
-            raise GradientError("the root needs the gradients of other leaves than this rank does.")
+        if recorded and not self.gives:
+            theirs = sorted(map(agreement.where, agreement.differentiable))
+            if theirs != sorted(map(self.x.where, recorded)):
+                raise GradientError(
+                    "the root needs the gradients of other leaves than this rank does."
+                )
         for leaf in self.assumed if lengths else ():
             its = self.call.leaves[leaf]
             assumed = [

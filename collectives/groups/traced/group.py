@@ -86,7 +86,6 @@ class TracedGroup:
             options,
             given.kept,
             None if out is None else like.kept if x is None else _in_order_of(given, like),
-            len(like.tracers),
             tuple(dynamic),
             facts=options.return_sizes,
         )

@@ -6,11 +6,10 @@ from functools import partial
 
 from collectives.core.dtypes import Array
 from collectives.core.errors import GradientError
-from collectives.core.numbers import PYTHON
 from collectives.core.request import Request
 from collectives.core.specs import Specs, Tensor
 from collectives.groups.messages import Messages
-from collectives.groups.traced.values import Context, Leaves, named_errors, number_spec, store
+from collectives.groups.traced.values import Context, Leaves, named_errors, number_spec
 from collectives.plugins.transforms import TracedCall
 from collectives.runtime.invocation import CallOptions
 
@@ -63,13 +62,10 @@ class TracedRecv(_Message):
         communicator, value, tag = self.context.communicator, self.value, self.tag
         entry = communicator.recorder.begin_at(self.context.site, communicator, "recv", self.peers)
         peer = None if self.peers[1:] else self.peers[0]
-        direct = [None if s.device is PYTHON else array for s, array in zip(value.specs, results)]
-        recv = partial(self.messages.recv, peer, tag, None, value.build(direct), False)
+        recv = partial(self.messages.recv, peer, tag, None, value.as_out(results), False)
         with named_errors("recv"):
             received, results[-1][...] = self.messages.queue_from(peer, tag).run(entry, recv)
-        for array, written, leaf in zip(results, direct, value.read(received)):
-            if written is None:
-                store(leaf, array)
+        value.store_numbers(received, results)
 
     def jvp(
         self, operands: Sequence[Tensor], tangents: Sequence[Tensor | None]

@@ -79,6 +79,18 @@ class Leaves(NamedTuple):
         """The leaves of a tree of this structure."""
         return [tree] if self.structure is None else self.structure.flatten_up_to(tree)
 
+    def as_out(self, results: Sequence[Array]) -> Tree:
+        """The `out` that writes into `results`. It has None for each Python number."""
+        pairs = zip(self.specs, results)
+        return self.build([None if spec.device is PYTHON else array for spec, array in pairs])
+
+    def store_numbers(self, tree: Tree, results: Sequence[Array]) -> None:
+        """Write the Python numbers of `tree`, which `as_out` left out, into `results`."""
+        if any(spec.device is PYTHON for spec in self.specs):
+            for spec, leaf, array in zip(self.specs, self.read(tree), results):
+                if spec.device is PYTHON:
+                    _store(leaf, array)
+
     def where(self, leaf: int) -> str:
         """As `Agreement.where`."""
         return "" if self.structure is None else f" at {path_text(_paths(self.structure)[leaf])}"
@@ -117,7 +129,7 @@ def named_errors(operation: str) -> Iterator[None]:
         raise
 
 
-def store(value: object, into: Array) -> None:
+def _store(value: object, into: Array) -> None:
     """Write a result that came as Python numbers into the narrower array that stands for them."""
     array, rounds = np.asarray(value), kind_of(into.dtype) in (Kind.FLOAT, Kind.COMPLEX)
     if array.shape == into.shape and np.can_cast(array.dtype, into.dtype, "same_kind"):
