@@ -104,13 +104,19 @@ def partial_max(world, ranks, x):
 
 
 def written(world, x, passed):
-    gate = world.recv(1 - world.rank, async_op=True)
+    """Both ranks write before the call can end, since a callback holds rank 0's queue."""
+    gate, both_wrote = world.recv(1 - world.rank, async_op=True), threading.Event()
     if world.rank:
         gate.result()
+    ahead = world.barrier(async_op=True)
+    if not world.rank:
+        ahead.add_done_callback(lambda _: both_wrote.wait(DEADLINE))
     future = world.all_reduce(passed, async_op=True)
     x += 1
     world.send(0, 1 - world.rank, async_op=True).result()
     gate.result()
+    both_wrote.set()
+    ahead.result()
     return future.result()
 
 
