@@ -29,6 +29,7 @@ _HOMES = {
     "plugins.hooks": "hookimpl",
     "plugins.local": "Autograd Local",
     "plugins.registry": "register unregister",
+    "plugins.shards": "HeldShards",
     "plugins.transforms": "TracedCall Transforms",
     "plugins.transport": "Link LinkRunner Meeting Parcels SideChannel Transport",
     "groups": "Group",
@@ -80,6 +81,7 @@ if _typing.TYPE_CHECKING:
     from collectives.plugins.local import Local as Local
     from collectives.plugins.registry import register as register
     from collectives.plugins.registry import unregister as unregister
+    from collectives.plugins.shards import HeldShards as HeldShards
     from collectives.plugins.transforms import TracedCall as TracedCall
     from collectives.plugins.transforms import Transforms as Transforms
     from collectives.plugins.transport import Link as Link
@@ -98,7 +100,7 @@ else:
     __all__ = sorted(_HOME_OF)
 
     def __getattr__(name: str) -> object:
-        if name in ("layers", "testing"):
+        if name in ("layers", "sync", "testing"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name not in _HOME_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -107,4 +109,4 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, "layers", "testing"]
+        return [*__all__, "layers", "sync", "testing"]

@@ -13,9 +13,18 @@ from jax.core import ShapedArray, Tracer
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
-from collectives import ArgumentError, Backend, Device, TensorSpec, UnsupportedError, as_dtype
+from collectives import (
+    ArgumentError,
+    Backend,
+    Device,
+    HeldShards,
+    TensorSpec,
+    UnsupportedError,
+    as_dtype,
+)
 from collectives_jax.local import WIDE_DTYPES, JaxLocal
 from collectives_jax.names import TRACED, device_for, jax_device, our_device, sharding_for
+from collectives_jax.shards import held_shards
 from collectives_jax.state import restated
 from collectives_jax.transforms import JaxTransforms
 
@@ -139,6 +148,9 @@ class JaxBackend(Backend):
         if sparse or not jax.tree_util.is_tree_node(kind):
             return None
         return _take_apart, jax.tree.unflatten
+
+    def shards(self, tensor: jax.Array) -> HeldShards | None:
+        return held_shards(tensor)
 
     def check_result(self, spec: TensorSpec) -> None:
         if spec.device.spread:

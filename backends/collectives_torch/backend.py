@@ -14,6 +14,7 @@ from collectives import (
     Device,
     DirectAccess,
     GradientError,
+    HeldShards,
     Memory,
     TensorSpec,
     UnsupportedError,
@@ -23,6 +24,7 @@ from collectives_torch.autograd import TorchAutograd
 from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
 from collectives_torch.readable import check_readable
+from collectives_torch.shards import held_shards
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -91,6 +93,9 @@ class TorchBackend(Backend):
                 f"there is no device '{device}'. torch has {', '.join(map(str, known))}."
             )
         return device
+
+    def shards(self, tensor: torch.Tensor) -> HeldShards | None:
+        return held_shards(tensor)
 
     def check_result(self, spec: TensorSpec) -> None:
         if modes.active():

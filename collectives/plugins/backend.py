@@ -9,6 +9,7 @@ from collectives.core.dtypes import Array
 from collectives.core.errors import UnsupportedError
 from collectives.core.specs import Device, Shape, Tensor, TensorSpec
 from collectives.plugins.local import Autograd, Local
+from collectives.plugins.shards import HeldShards
 from collectives.plugins.transforms import Transforms
 
 # Makes room for one result: an array to fill, and a function that then gives the tensor.
@@ -91,6 +92,10 @@ class Backend(ABC):
         The first gives a node's `(children, metadata, keys)`, where like nodes have equal metadata.
         The second makes a node from `(metadata, children)`.
         """
+        return None
+
+    def shards(self, tensor: Tensor) -> HeldShards | None:
+        """What this process holds of a distributed tensor, such as a DTensor; None for any other."""
         return None
 
     def check_result(self, spec: TensorSpec) -> None:  # noqa: B027
