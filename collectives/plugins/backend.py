@@ -95,7 +95,7 @@ class Backend(ABC):
         return None
 
     def shards(self, tensor: Tensor) -> HeldShards | None:
-        """What this process holds of a distributed tensor, such as a DTensor; None for any other."""
+        """What this process holds of a distributed tensor, such as a DTensor; else None."""
         return None
 
     def check_result(self, spec: TensorSpec) -> None:  # noqa: B027
