@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.shard_alike import shard_alike
 
 from collectives import Call, Declined, Engine, ReduceOp, Weights, dispatch, emulated
-from collectives_jax.local import together
+from collectives_jax.local import bit_exact, together
 
 
 class CallbackEngine(Engine):
@@ -46,7 +45,7 @@ def _run(call: Call, tensors: Sequence[Array], weights: Weights | None = None) -
     def exactly(*arrays: Array) -> Array:
         result = jax.ShapeDtypeStruct(leaf.sources[0].shape, leaf.dtype)
         total: Array = jax.pure_callback(on_host, result, *arrays, vmap_method="broadcast_all")
-        return total
+        return bit_exact(_sharded_like, total, jnp.isnan(arrays[0]).astype(leaf.dtype))
 
     fold: Callable[..., Array] = exactly
     if jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -60,9 +59,13 @@ def _run(call: Call, tensors: Sequence[Array], weights: Weights | None = None) -
             return fold(*primals), tangent
 
     total = fold(*together(tensors))
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        total, _ = shard_alike(total, tensors[0])  # a callback's result is on one device
     if leaf.split_dim is None:
         return [total] * len(leaf.targets)
     ends = [0, *accumulate(leaf.sizes[0])]
     return [lax.slice_in_dim(total, a, b, axis=leaf.split_dim) for a, b in pairwise(ends)]
+
+
+def _sharded_like(x: Array, other: Array) -> Array:
+    """A callback's result is on one device, and XLA shards an elementwise op's operands alike."""
+    always, x = lax.optimization_barrier(True), lax.optimization_barrier(x)
+    return jnp.where(always, x, other)

@@ -24,10 +24,10 @@ def keep_in_loops(kind: type) -> None:
     def has_effect(body: Any) -> bool:
         return any(isinstance(effect, kind) for effect in body.effects)
 
-    def hoist_if_pure(body: Any, constants: Any, residuals: int) -> Any:
+    def hoist_if_pure(body: Any, constants: Any, residuals: int, *more: int) -> Any:
         if has_effect(body):
             return body, constants, [False] * residuals, []
-        return hoist(body, constants, residuals)
+        return hoist(body, constants, residuals, *more)
 
     def split_under_remat(*args: Any) -> Any:
         return (plainly_under_remat if has_effect(args[-1]) else under_remat)(*args)
