@@ -17,8 +17,9 @@ from collectives import (
     as_dtype,
     emulated,
 )
-from collectives_jax.local import bit_exact
-from collectives_jax.reductions import Reduction, from_root, gathered, varies
+from collectives_jax.local import bit_exact, is_narrow_float
+from collectives_jax.reductions import Reduction, from_root, gathered, moved, varies
+from collectives_jax.tpu import by_platform, refused_on_tpu
 
 _ON_BOOLS = {"min": ReduceOp.AND, "all": ReduceOp.AND, "max": ReduceOp.OR, "any": ReduceOp.OR}
 
@@ -119,7 +120,7 @@ class AxisGroup:
 
         def swap(leaf: Array) -> Array:
             dims = self._split_dim(leaf, split_dim), concat_dim % leaf.ndim
-            return bit_exact(lambda bits: lax.all_to_all(bits, self._axis, *dims, tiled=True), leaf)
+            return moved(lambda bits: lax.all_to_all(bits, self._axis, *dims, tiled=True), leaf)
 
         return self._each("all_to_all", swap, x, dtype, split_dim=split_dim, concat_dim=concat_dim)
 
@@ -148,12 +149,12 @@ class AxisGroup:
 
         def move(leaf: Array) -> Array:
             pairs = [(sender, (sender + offset) % self.size) for sender in range(self.size)]
-            moved = bit_exact(lambda bits: lax.ppermute(bits, self._axis, pairs), leaf)
+            got = moved(lambda bits: lax.ppermute(bits, self._axis, pairs), leaf)
             if wrap and fill is None:
-                return moved
+                return got
             (element,) = emulated.shift([np.zeros((), leaf.dtype)], wrap=wrap, fill=fill)
             has_sender = (self.rank >= offset) & (self.rank < self.size + offset)
-            return bit_exact(lambda x, y: jnp.where(has_sender, x, y), moved, jnp.asarray(element))
+            return bit_exact(lambda x, y: jnp.where(has_sender, x, y), got, jnp.asarray(element))
 
         return self._each("shift", move, x, dtype, offset=offset)
 
@@ -179,7 +180,7 @@ class AxisGroup:
             emulated.explain(operation, [stand_in], dtype=dtype, **options)
             # Under `vmap`, `lax.all_to_all` is wrong for a value that is not mapped.
             leaf = bit_exact(lambda bits: jnp.where(self.rank >= 0, bits, bits), leaf)
-            return run(leaf if dtype is None else leaf.astype(as_dtype(dtype)))
+            return run(refused_on_tpu(leaf if dtype is None else leaf.astype(as_dtype(dtype))))
 
         return jax.tree.map(checked, x)
 
@@ -188,9 +189,15 @@ class AxisGroup:
             return None
         if ReduceOp(op) is not ReduceOp.MEAN:
             raise ArgumentError(f"weight goes with op='mean', but op is '{ReduceOp(op)}'.")
+
+        def scaled(own: Array) -> Array:
+            weights = gathered(own, self._axis, 0, stack=True)
+            return weights / 2.0 ** jnp.frexp(lax.stop_gradient(weights.max()))[1]  # which is exact
+
         own = jnp.asarray(weight, float) + 0 * self.rank
-        weights = gathered(own, self._axis, 0, stack=True)
-        return weights / 2.0 ** jnp.frexp(lax.stop_gradient(weights.max()))[1]  # which is exact
+        if own.dtype == np.float32:
+            return scaled(own)
+        return by_platform(own, lambda x: scaled(x.astype(np.float32)).astype(x.dtype), scaled)
 
     def _fold(
         self, op: Any, dim: int | None, weights: Array | None, in_order: bool, leaf: Array
@@ -198,7 +205,13 @@ class AxisGroup:
         op = _ON_BOOLS.get(ReduceOp(op), ReduceOp(op)) if leaf.dtype == bool else ReduceOp(op)
         if weights is not None and not jnp.issubdtype(leaf.dtype, jnp.inexact):
             raise UnsupportedError('a weighted mean on an axis needs floats. Pass dtype="float32".')
-        total = None if weights is None else weights.sum()
+        total = None
+        if weights is not None:
+            limits = jnp.finfo(np.float32 if is_narrow_float(leaf.dtype) else leaf.dtype)
+            if weights.dtype != limits.dtype:  # a tiny weight must not round to zero
+                weights = jnp.where(weights > 0, jnp.maximum(weights, limits.tiny), 0)
+                weights = weights.astype(limits.dtype)
+            total = weights.sum()
         return Reduction(self._axis, self.size, op, dim, weights, total, in_order)(leaf)
 
     def _split_dim(self, leaf: Array, dim: int) -> int:

@@ -13,9 +13,9 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from collectives import Call, Declined, Engine, ReduceOp, Weights
-from collectives_jax.local import JaxLocal, bit_exact, is_narrow_float
+from collectives_jax.local import JaxLocal, is_narrow_float
 from collectives_jax.names import jax_device
-from collectives_jax.reductions import Reduction
+from collectives_jax.reductions import Reduction, moved
 
 _AXIS = "members"
 # Two threads' collectives, queued in different orders on different devices, would deadlock.
@@ -125,21 +125,21 @@ def _layout(x: Any) -> object:
 def _on_each_member(call: Call, x: Array, *weights: Array) -> Array:
     leaf = call.leaf
     x = _local.reshape(x, leaf.sources[0].shape)
-    result = _reduce(call, x, *weights) if leaf.op else bit_exact(partial(_move, call), x)
+    result = _reduce(call, x, *weights) if leaf.op else moved(partial(_move, call), x)
     return _local.reshape(result, result.shape or (1,))
 
 
 def _move(call: Call, x: Array) -> Array:
     leaf = call.leaf
-    moved: Array
+    result: Array
     if call.operation == "all_gather":
-        moved = lax.all_gather(x, _AXIS, axis=leaf.concat_dim or 0, tiled=not leaf.stack)
+        result = lax.all_gather(x, _AXIS, axis=leaf.concat_dim or 0, tiled=not leaf.stack)
     elif call.operation == "all_to_all":
-        moved = lax.all_to_all(x, _AXIS, leaf.split_dim, leaf.concat_dim, tiled=True)
+        result = lax.all_to_all(x, _AXIS, leaf.split_dim, leaf.concat_dim, tiled=True)
     else:
         pairs = [(call.senders_to(member)[0], member) for member in call.receivers]
-        moved = lax.ppermute(x, _AXIS, pairs)
-    return moved
+        result = lax.ppermute(x, _AXIS, pairs)
+    return result
 
 
 def _reduce(call: Call, x: Array, factors: Array | None = None, total: Any = None) -> Array:

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from collectives import Device, Local, ReduceOp, TensorSpec
 from collectives_jax.names import TRACED, sharding_for
+from collectives_jax.tpu import MISSING_DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -196,6 +197,12 @@ class JaxLocal(Local):
         if tensor.dtype.kind == "c":
             return lax.complex(self.divide(tensor.real, divisor), self.divide(tensor.imag, divisor))
         return _quotient(tensor, divisor)
+
+    def handles(self, spec: TensorSpec) -> bool:
+        return spec.device.kind != "tpu" or spec.dtype not in MISSING_DTYPES
+
+    def bitcasts(self, device: Device) -> bool:
+        return device.kind != "tpu"  # whose compiler takes many seconds over it
 
     def compile(self, function: Function) -> Function:
         compiled = jax.jit(function)

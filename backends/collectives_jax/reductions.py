@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from collectives import ReduceOp
 from collectives_jax.local import JaxLocal, bit_exact, is_narrow_float
+from collectives_jax.tpu import Function, by_platform, in_halves, is_pair
 
 _local = JaxLocal()
 
@@ -26,31 +27,47 @@ class Reduction(NamedTuple):
     in_order: bool = False
 
     def __call__(self, x: Array) -> Array:
-        # XLA's min and max drop NaN, and it has no other reductions but the sum. It adds narrow
-        # floats in their own precision, and on the CPU very slowly.
+        # XLA's min and max drop NaN, and it has no other reductions but the sum.
         summed = self.op is ReduceOp.SUM or (self.op is ReduceOp.MEAN and _is_inexact(x))
-        if not summed or self.in_order or is_narrow_float(x.dtype):
+        if not summed or self.in_order:
             return self._fold_shares(x)
+        if is_narrow_float(x.dtype):
+            # XLA adds these in their own precision. A fold of shares sends half the bytes of a sum
+            # in float32, but took a TPU's compiler 40 times as long as a plain sum.
+            return by_platform(x, self._sum_in_float32, self._fold_shares)
+        if is_pair(x.dtype) and not _is_inexact(x):  # halves that are added apart lose the carry
+            return by_platform(x, self._fold_shares, self._sum)
+        return self._sum(x)
+
+    def _sum(self, x: Array) -> Array:
         if self.factors is not None:
             x = _weighed(x, self.factors[lax.axis_index(self.axis)])
-        if self.split_dim is None:
-            x = lax.psum(x, self.axis)
-        else:
-            x = lax.psum_scatter(x, self.axis, scatter_dimension=self.split_dim, tiled=True)
+        add: Function = partial(lax.psum, axis_name=self.axis)
+        if (dim := self.split_dim) is not None:
+            add = partial(lax.psum_scatter, axis_name=self.axis, scatter_dimension=dim, tiled=True)
+        x = in_halves(add, x) if _is_inexact(x) else add(x)
         return self._divided(x) if self.op is ReduceOp.MEAN else x
+
+    def _sum_in_float32(self, x: Array) -> Array:
+        return self._sum(x.astype(np.float32)).astype(x.dtype)
 
     def _fold_shares(self, x: Array) -> Array:
         """Each member gets one share of every member, and folds them."""
-        axis, members, dim = self.axis, self.members, self.split_dim
-        if dim is None:
-            shares = jnp.pad(x.ravel(), (0, -x.size % members)).reshape(members, -1)
-        else:
-            shares = jnp.stack(jnp.split(x, members, axis=dim))
-        shares = bit_exact(lambda bits: lax.all_to_all(bits, axis, 0, 0), shares)
-        share = self._fold(list(shares.astype(np.float32) if is_narrow_float(x.dtype) else shares))
-        if dim is not None:
-            return share.astype(x.dtype)
-        return gathered(share.astype(x.dtype), axis, 0, False)[: x.size].reshape(x.shape)
+        if self.split_dim is not None:
+            return self._own_share(x, self.split_dim)
+        if not x.ndim:
+            return self._fold_shares(x[None])[0]
+        # Cut along the dim that needs the least padding. To flatten, a TPU lays all out anew.
+        padding = [-length % self.members for length in x.shape]
+        dim = min(range(x.ndim), key=lambda d: padding[d] / max(1, x.shape[d]))
+        padded = jnp.pad(x, [(0, padding[d] * (d == dim)) for d in range(x.ndim)])
+        whole = gathered(self._own_share(padded, dim), self.axis, dim, False)
+        return lax.slice_in_dim(whole, 0, x.shape[dim], axis=dim)
+
+    def _own_share(self, x: Array, dim: int) -> Array:
+        shares = moved(lambda bits: lax.all_to_all(bits, self.axis, dim, dim, tiled=True), x)
+        shares = shares.astype(np.float32) if is_narrow_float(x.dtype) else shares
+        return self._fold(jnp.split(shares, self.members, dim)).astype(x.dtype)
 
     def _fold(self, terms: list[Array]) -> Array:
         if self.op is not ReduceOp.MEAN:
@@ -65,10 +82,15 @@ class Reduction(NamedTuple):
         return _local.divide(x, self.members if self.total is None else self.total)
 
 
+def moved(collective: Function, x: Array) -> Array:
+    """Run a collective that only moves elements, so that every platform keeps their bits."""
+    return in_halves(partial(bit_exact, collective), x)
+
+
 def gathered(x: Array, axis: Any, dim: int, stack: bool) -> Array:
     """All members' `x`. Where `shard_map` checks that, it knows that they all have the same."""
     to = "invarying" if varies(x, axis) else "varying"
-    return bit_exact(lambda bits: lax.all_gather(bits, axis, axis=dim, tiled=not stack, to=to), x)
+    return moved(lambda bits: lax.all_gather(bits, axis, axis=dim, tiled=not stack, to=to), x)
 
 
 def varies(x: Array, axis: Any) -> bool:
@@ -96,8 +118,7 @@ def _from_root_jvp(axis: Any, root: int, primals: Any, tangents: Any) -> tuple[A
 
 
 def _only_root(axis: Any, root: int, x: Array) -> Array:
-    total: Array = lax.psum(jnp.where(lax.axis_index(axis) == root, x, 0), axis)
-    return total
+    return in_halves(lambda y: lax.psum(jnp.where(lax.axis_index(axis) == root, y, 0), axis), x)
 
 
 def _is_inexact(x: Array) -> bool:

@@ -158,3 +158,11 @@ def test_an_exact_fold_of_a_list_under_jit_keeps_its_sharding():
     x = jax.device_put(jnp.ones((8, 2)), jax.NamedSharding(MESH, jax.P("i")))
     total = jax.jit(lambda *xs: dispatch.all_reduce(xs, deterministic=True)[0])(x, x)
     assert total.sharding.is_equivalent_to(x.sharding, 2) and (total == 2).all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+def test_weights_in_float64_do_not_widen_a_mean(dtype):
+    x, weights = np.array([1, 3, np.nan, 5], dtype), np.array([1e300, 1e300, 0, 1e-3])
+    with jax.enable_x64(True):
+        mean = WAYS["vmap"](lambda group, x, w: group.all_reduce(x, "mean", weight=w))(x, weights)
+    assert (mean.dtype, mean.tolist()) == (x.dtype, [2] * N)
