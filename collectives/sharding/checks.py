@@ -10,12 +10,28 @@ from collectives.core.errors import (
 )
 from collectives.core.numbers import PYTHON
 from collectives.core.specs import Device, Shape, Specs, Tensor, TensorSpec
+from collectives.plugins.registry import registry
 from collectives.runtime.invocation import describe, refuse_traced
 from collectives.sharding.layout import Axes
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.moves import Move
 from collectives.sharding.placements import Placements, Shard
 from collectives.sharding.spec import ShardSpec, fitted
+
+
+def is_tensor(value: object) -> bool:
+    return (
+        registry.wake().owner(value) is not None and registry.describe(value).device is not PYTHON
+    )
+
+
+def check_same_mesh(first: Mesh, second: Mesh, what: str) -> None:
+    if first != second or first.group is not second.group:
+        groups = ", of different groups" * (first == second)
+        raise MismatchError(
+            f"{what} are on different meshes, {first} and {second}{groups}. Redistribute them to "
+            "one."
+        )
 
 
 def describe_tensor(tensor: Tensor, name: str) -> TensorSpec:

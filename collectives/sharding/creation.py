@@ -20,12 +20,11 @@ from collectives.engines.host.staging import cast
 from collectives.plugins.registry import registry
 from collectives.runtime.runner import entry_point
 from collectives.sharding.checks import describe_shards, describe_tensor, spec_of_shards
+from collectives.sharding.copies import from_copies, parts_of
 from collectives.sharding.mesh import Mesh, check_mesh
-from collectives.sharding.moves import plan_move
 from collectives.sharding.participants import Participants, errors_reach, participants_of
 from collectives.sharding.placements import Placements, PlacementsLike
 from collectives.sharding.spec import ShardSpec, check_count
-from collectives.sharding.steps import MeshPlanner
 from collectives.sharding.tensor import ShardedTensor
 
 _Held = tuple[tuple[Shape, DType], ...]
@@ -53,13 +52,7 @@ def distribute(
             raise ArgumentError("the tensor is None. Pass it on every rank, or name its root=.")
         whole = describe_tensor(tensor, "the tensor")
         target = ShardSpec(whole.shape, whole.dtype, mesh, placements)
-    if participants is not None and mesh.positions:
-        participants.agree(f"{target._head} on {mesh._title}", "a gradient" * whole.needs_gradient)
-        if whole.needs_gradient:
-            tensor = participants.group.replicate(tensor)
-    return _from_copies(
-        tensor, mesh._firsts if participants else Mesh._around(whole.device), target
-    )
+    return ShardedTensor._of(target, parts_of([tensor], (whole,), [target], [""], participants)[0])
 
 
 def _scatter(
@@ -96,15 +89,7 @@ def _scatter(
 def _from_copies(
     tensor: Tensor, origin: Mesh, target: ShardSpec, home: Device | None = None
 ) -> ShardedTensor:
-    """`target`, made from a tensor of which each position of `origin` has a copy."""
-    key = (origin, origin._device(0), target)
-    planner: MeshPlanner | None = target.mesh._cache.get(key)
-    if planner is None:
-        planner = MeshPlanner(
-            [plan_move(ShardSpec(target.shape, target.dtype, origin, "R"), target)], places=True
-        )
-        target.mesh._cache.put(key, planner, weight=target.mesh.size)
-    return ShardedTensor._of(target, planner.call([tensor] * len(origin.positions), home=home))
+    return ShardedTensor._of(target, from_copies([tensor], [origin], [target], home=home)[0])
 
 
 @entry_point

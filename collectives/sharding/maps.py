@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from collectives.core.errors import ArgumentError, GradientError, MismatchError, UnsupportedError
-from collectives.core.numbers import PYTHON
 from collectives.core.specs import Tensor, Tree
 from collectives.plugins.registry import registry
+from collectives.sharding.checks import check_same_mesh, is_tensor
 from collectives.sharding.creation import distribute, from_shards
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.participants import check_usable, errors_reach, participants_of
@@ -82,18 +82,14 @@ def _mesh_of(operation: str, arguments: list[object]) -> Mesh:
     if not meshes:
         raise ArgumentError(f"{operation}: no argument is a sharded tensor. Distribute one first.")
     for mesh in meshes:
-        if mesh != meshes[0] or mesh.group is not meshes[0].group:
-            raise MismatchError(
-                f"{operation}: the arguments are on different meshes, {meshes[0]} and {mesh}. "
-                "Redistribute them to one."
-            )
+        check_same_mesh(meshes[0], mesh, f"{operation}: the arguments")
     check_usable(meshes[0])
     return meshes[0]
 
 
 def _refuse_plain_gradients(arguments: list[tuple[int | str, object]]) -> None:
     for name, value in arguments:
-        if _is_tensor(value) and registry.describe(value).needs_gradient:
+        if is_tensor(value) and registry.describe(value).needs_gradient:
             raise GradientError(
                 f"local_map: argument {name!r} needs a gradient but is not sharded, so each rank "
                 "would get only its own part of that. Use distribute if the ranks hold the same "
@@ -111,7 +107,7 @@ def _by_result(
         if len(row) != len(rows[0]):
             raise MismatchError(f"{operation}: fn gave {len(rows[0])} results, then {len(row)}.")
         for value in row:
-            if not _is_tensor(value):
+            if not is_tensor(value):
                 raise UnsupportedError(
                     f"{operation}: fn must return a tensor or a tuple of tensors, but a result is "
                     f"of type {type(value).__name__}."
@@ -122,12 +118,6 @@ def _by_result(
 
 def _like(returned: object, results: list[ShardedTensor]) -> object:
     return tuple(results) if isinstance(returned, tuple) else results[0]
-
-
-def _is_tensor(value: object) -> bool:
-    return (
-        registry.wake().owner(value) is not None and registry.describe(value).device is not PYTHON
-    )
 
 
 def _one_each(operation: str, declared: object, count: int, what: str) -> Sequence[Any]:

@@ -1,16 +1,19 @@
 """`ShardedTensor`: the shards that are held here, and the spec of the whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from collectives.core.dtypes import DType
 from collectives.core.errors import ArgumentError, UnsupportedError
+from collectives.core.numbers import Number
 from collectives.core.specs import Shape, Tensor
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
 from collectives.runtime.autograd import with_zero_gradient
 from collectives.runtime.runner import entry_point
+from collectives.sharding.arithmetic import Sharded, apply
+from collectives.sharding.checks import check_same_mesh
 from collectives.sharding.mesh import Mesh, check_mesh
 from collectives.sharding.moves import plan_move
 from collectives.sharding.participants import check_usable, errors_reach, fail_all, participants_of
@@ -19,16 +22,35 @@ from collectives.sharding.spec import ShardSpec, check_count
 from collectives.sharding.steps import MeshPlanner
 
 
+def _operator(
+    name: str, reflected: bool = False
+) -> Callable[["ShardedTensor", Tensor], "ShardedTensor"]:
+    def method(self: "ShardedTensor", other: Tensor) -> "ShardedTensor":
+        if isinstance(other, ShardedTensor):
+            if other.mesh is not self.mesh:
+                check_same_mesh(self.mesh, other.mesh, "the operands")
+        elif not (isinstance(other, Number) or registry.wake().owner(other)):
+            return NotImplemented  # type: ignore[no-any-return]
+        return self._apply(name, (other, self) if reflected else (self, other))
+
+    method.__name__ = name  # for errors
+    return entry_point(method)
+
+
 class ShardedTensor:
     """A tensor that is laid out over a mesh. `distribute` and `from_shards` make one.
 
-    It has no arithmetic: work on its `shards`, or use `local_map`. All ranks of its mesh must call
-    its methods together.
+    It takes `+ - * / @` with sharded tensors of its mesh, and with numbers and whole tensors, which
+    must be equal on all ranks. Operands move only where their placements do not fit together. For
+    other work, use `local_map`. All ranks of its mesh must call its methods together.
 
     >>> mesh = collectives.Mesh(2, devices=["numpy", "torch:cpu"])
     >>> x = collectives.distribute(np.arange(3), mesh, "S[0]")
     >>> x.shards, x.redistribute("R").shards
     ([array([0, 1]), tensor([2])], [array([0, 1, 2]), tensor([0, 1, 2])])
+    >>> y = x @ x + 10
+    >>> str(y.placements), y.shards, y.full()
+    ('P', [array(11), tensor(4)], array(15))
     """
 
     __slots__ = ("_shards", "_spec", "mesh", "placements")
@@ -79,11 +101,85 @@ class ShardedTensor:
         """The dtype, as NumPy writes it."""
         return self.spec.dtype
 
+    @property
+    def ndim(self) -> int:
+        """The number of dims."""
+        return len(self.spec.shape)
+
     def __repr__(self) -> str:
         return f"<ShardedTensor {self._spec or f'({self.placements}) on {self.mesh}'}>"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedError("a ShardedTensor is no array. Use its full(), or its shards.")
+
+    __array_ufunc__ = None  # so that NumPy leaves `array + x` to `__radd__`
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+
+    @entry_point
+    def __neg__(self) -> "ShardedTensor":
+        return self._apply("negative", [self])
+
+    @property
+    @entry_point
+    def T(self) -> "ShardedTensor":
+        """The tensor with its dims in reverse order. Nothing moves, and shards may be views."""
+        return self._apply("T", [self])
+
+    @entry_point
+    def sum(self, dim: int | Sequence[int] | None = None) -> "ShardedTensor":
+        """The sum over `dim`: one dim, several, or by default all. A split dim leaves a Partial.
+
+        >>> mesh = collectives.Mesh(2, devices=["numpy"] * 2)
+        >>> total = collectives.distribute(np.arange(4), mesh, "S[0]").sum(0)
+        >>> total.shards, total.full()
+        ([array(1), array(5)], array(6))
+        """
+        return self._apply("sum", [self], dim)
+
+    @entry_point
+    def mean(self, dim: int | Sequence[int] | None = None) -> "ShardedTensor":
+        """The mean over `dim`, which is as in `sum`. That of integers is a float.
+
+        >>> mesh = collectives.Mesh(2, devices=["numpy"] * 2)
+        >>> collectives.distribute(np.array([1, 2, 9]), mesh, "S[0]").mean(0).full()
+        array(4.)
+        """
+        return self._apply("mean", [self], dim)
+
+    @entry_point
+    def astype(self, dtype: object) -> "ShardedTensor":
+        """The values cast to `dtype`, a name or any framework's dtype. A Partial is reduced first.
+
+        >>> mesh = collectives.Mesh(2, devices=["numpy", "torch:cpu"])
+        >>> collectives.distribute(np.arange(2), mesh, "S[0]").astype("float32").shards
+        [array([0.], dtype=float32), tensor([1.])]
+        """
+        return self._apply("astype", [self], dtype)
+
+    @entry_point
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "ShardedTensor":
+        """`fn` applied to each shard. It must be elementwise. A Partial is reduced first.
+
+        >>> mesh = collectives.Mesh(2, devices=["numpy", "torch:cpu"])
+        >>> collectives.distribute(np.array([-1, -2]), mesh, "S[0]").map(abs).shards
+        [array([1]), tensor([2])]
+        """
+        return self._apply("map", [self], fn)
+
+    def _apply(self, name: str, given: Sequence[object], option: object = None) -> "ShardedTensor":
+        operands = []
+        for each in given:
+            if isinstance(each, ShardedTensor):
+                if each._spec is None:
+                    return self._elsewhere(self.mesh, self.placements)
+                each = Sharded(each._spec, each._shards)
+            operands.append(each)
+        result = apply(name, self.mesh, operands, option)
+        return self._of(*result) if result else self._elsewhere(self.mesh, self.placements)
 
     @entry_point
     def redistribute(
