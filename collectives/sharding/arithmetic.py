@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,6 +26,7 @@ from collectives.sharding.promotion import (
     WIDE,
     Type,
     agreed_dtype,
+    check_holds,
     number_as,
     own_dtype,
     plain_dtype,
@@ -102,7 +103,8 @@ def _operand(value: object) -> _Whole | Number:
         value = value.item()
     for kind in NUMBER_DTYPES:
         if isinstance(value, kind):
-            return kind(value)  # type: ignore[call-arg, return-value]
+            number: Number = kind(value)  # of a subclass, such as an IntEnum
+            return number
     return _Whole(describe_tensor(value, "the operand"), value)
 
 
@@ -189,6 +191,8 @@ def _dtype_by_frameworks(
     with errors_reach(ranks := participants_of([mesh])):
         devices = {registry.describe(shard).device for shard in first.shards}
         dtypes = [own_dtype(name, types, each) if cast is None else cast for each in devices]
+        for device, dtype in zip(devices, dtypes):
+            check_holds(device, dtype)
     return agreed_dtype(dtypes, devices, ranks, f"{name} of {first.spec._head} on {mesh._title}")
 
 
@@ -199,7 +203,8 @@ def _placed(operand: _Operand, target: ShardSpec, planner: MeshPlanner | None) -
     mesh, layout = target.mesh, target._layout
     if isinstance(operand, _Whole):
         ranks = participants_of([mesh])
-        return parts_of([operand.tensor], (operand.spec,), [target], [""], ranks)[0]
+        with nested_calls():  # each rank copies from its own, so a trace has nothing to show
+            return parts_of([operand.tensor], (operand.spec,), [target], [""], ranks)[0]
     if layout.op is ReduceOp.SUM:  # it counts once
         return [operand if layout.terms[at] == 0 else False for at in mesh.positions]
     return [operand] * len(mesh.positions)
@@ -215,14 +220,14 @@ def _computed(work: Work, row: Sequence[Tensor], home: int = 0) -> Tensor:
             specs[k] = registry.describe(value)
     lead = next((k for k, spec in specs.items() if spec.needs_gradient or spec.traced), home)
     device, backends = specs[lead].device, registry.catalog.backends
-    backend = backends[device.backend]
-    backend.check_result(TensorSpec((), work.dtype, device))
+    check_holds(device, work.dtype)
     for k, spec in specs.items():
         if spec.device is not device:
             # JAX puts a host array wherever the tracer is.
             to_host = backends[spec.device.backend].to_host
             values[k] = to_host(row[k]) if specs[lead].traced else _copy(row[k], device)
-    return local_function(work, backend, device, type(row[lead]))(tuple(values))
+    kind: Hashable = type(row[lead])
+    return local_function(work, backends[device.backend], device, kind)(tuple(values))
 
 
 def _copy(tensor: Tensor, device: Device) -> Tensor:

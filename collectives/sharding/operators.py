@@ -1,7 +1,7 @@
 """The operators' work on one position's shards, which gives one dtype in every framework."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -63,7 +63,7 @@ class Work(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def local_function(
-    work: Work, backend: Backend, device: Device, kind: type
+    work: Work, backend: Backend, device: Device, kind: Hashable
 ) -> Callable[[Sequence[Tensor]], Tensor]:
     """`work` as a function of numbers and of tensors on `device`, such as those of type `kind`.
 

@@ -1,8 +1,8 @@
 """The dtype of an operator's result: the frameworks' own, and one for all positions."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 
@@ -23,7 +23,8 @@ WIDE = tuple(map(np.dtype, ("int64", "uint64", "float64", "complex128")))  # som
 def plain_dtype(name: str, types: Sequence[Type]) -> DType | None:
     """The result's dtype where all frameworks agree on it: that of an operand. Otherwise None."""
     dtypes = [each for each in types if isinstance(each, np.dtype)]
-    kind = max((kind_of(NUMBER_DTYPES.get(each, each)) for each in types), key=_KINDS.index)  # type: ignore[arg-type]
+    numbers = [NUMBER_DTYPES[each] for each in types if isinstance(each, type)]
+    kind = max(map(kind_of, dtypes + numbers), key=_KINDS.index)
     if kind is Kind.BOOL and name in ("subtract", "negative"):
         raise UnsupportedError('bools have no minus. Cast first, as with `x.astype("int32")`.')
     try:
@@ -40,50 +41,63 @@ def plain_dtype(name: str, types: Sequence[Type]) -> DType | None:
 
 def own_dtype(name: str, types: Sequence[Type], device: Device) -> DType:
     """The dtype that the framework of `device` gives, found by trying it on one element."""
-    backend = registry.catalog.backends[device.backend]
-    ones = [np.ones(1, each) if isinstance(each, np.dtype) else each(1) for each in types]
 
-    def tried(a: Tensor, b: Tensor = 1) -> Tensor:
-        return a / b if name in ("divide", "mean") else a.sum() if name == "sum" else a * b
+    def tried(make: Callable[[DType], Tensor]) -> DType:
+        a, b, *_ = *(make(each) if isinstance(each, np.dtype) else each(1) for each in types), 1
+        if name == "sum":
+            return registry.describe(a.sum()).dtype
+        return registry.describe(a / b if name in ("divide", "mean") else a * b).dtype
 
-    if backend.local and not device.spread:
-        with suppress(RuntimeError, TypeError, ValueError):  # it has no such promotion
-            samples = [
-                backend.local.zeros(TensorSpec((1,), each, device))
-                if isinstance(each, np.dtype)
-                else each(1)
-                for each in types
-            ]
-            return registry.describe(tried(*samples)).dtype
-    return as_dtype(tried(*ones).dtype)
+    if local := registry.catalog.backends[device.backend].local:
+        with suppress(RuntimeError, TypeError, ValueError, AttributeError):  # it has no answer
+            return tried(lambda dtype: local.zeros(TensorSpec((1,), dtype, device)))
+    return tried(lambda dtype: np.ones(1, dtype))
 
 
 def agreed_dtype(
     dtypes: Iterable[DType], devices: Iterable[Device], ranks: Participants | None, title: str
 ) -> DType:
-    """The widest of all positions' dtypes that every one of their devices can hold."""
-    offered = {dtype.name for dtype in dtypes}
-    lacking = {each.name for device in set(devices) for each in WIDE if not _holds(device, each)}
-    if ranks and ranks.has_peers:
-        for text in ranks.agree(title, text=json.dumps([[*offered], [*lacking]])).values():
-            theirs = json.loads(text)
-            offered.update(theirs[0])
-            lacking.update(theirs[1])
-    if not offered - lacking:
-        raise UnsupportedError(
-            f"the result would be {min(offered)}, which a position's device cannot hold. Use a "
-            "narrower dtype, or for JAX turn on jax_enable_x64."
-        )
-    return max(map(as_dtype, sorted(offered - lacking)), key=_width)
+    """Of all positions' dtypes, the widest that every one of their devices can hold."""
+
+    def of_all_ranks(ours: Iterable[DType]) -> set[DType]:
+        if not (ranks and ranks.has_peers):
+            return set(ours)
+        told = ranks.agree(title, text=_written(frozenset(ours)))
+        return {dtype for text in set(told.values()) for dtype in _read(text)}
+
+    if len(offered := of_all_ranks(dtypes)) > 1:
+        lacking = of_all_ranks(x for device in devices for x in WIDE if not _holds(device, x))
+        offered = offered - lacking or offered
+    return max(offered, key=_width)
 
 
-def _width(dtype: DType) -> tuple[int, int]:
-    return _KINDS.index(kind_of(dtype)), dtype.itemsize
+@lru_cache(maxsize=256)
+def _written(dtypes: frozenset[DType]) -> str:
+    return " ".join(dtype.name for dtype in dtypes)
+
+
+@lru_cache(maxsize=256)
+def _read(text: str) -> tuple[DType, ...]:
+    return tuple(map(as_dtype, text.split()))
+
+
+def _width(dtype: DType) -> tuple[object, ...]:
+    """The text breaks ties, alike on all ranks."""
+    return (
+        _KINDS.index(kind_of(dtype)),
+        dtype.itemsize,
+        dtype.kind == "i",
+        _written(frozenset([dtype])),
+    )
+
+
+def check_holds(device: Device, dtype: DType) -> None:
+    registry.catalog.backends[device.backend].check_result(TensorSpec((), dtype, device))
 
 
 def _holds(device: Device, dtype: DType) -> bool:
     try:
-        registry.catalog.backends[device.backend].check_result(TensorSpec((), dtype, device))
+        check_holds(device, dtype)
     except UnsupportedError:
         return False
     return True
