@@ -27,7 +27,8 @@ def device_for(sharding: Sharding) -> Device:
     devices: set[Any] = sharding.device_set
     first, *others = devices
     if others or sharding.memory_kind != first.default_memory().kind:
-        return Device("jax", first.platform, handle=sharding, spread=True)
+        whole = sharding.is_fully_replicated
+        return Device("jax", first.platform, handle=sharding, spread=True, replicated=whole)
     return our_device(first)
 
 

@@ -1,7 +1,7 @@
 """torch tensors, on any device."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -19,7 +19,7 @@ from collectives import (
     TensorSpec,
     UnsupportedError,
 )
-from collectives_torch import direct, host, modes, writes
+from collectives_torch import direct, host, modes, streams, writes
 from collectives_torch.autograd import TorchAutograd
 from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
@@ -60,6 +60,7 @@ class TorchBackend(Backend):
                 and not modes.active()
                 and (shape := tensor.shape) is not None  # a nested tensor raises
                 and tensor.is_contiguous()
+                and (tensor.is_cpu or tensor.is_cuda)  # elsewhere, a pointer may be no address
                 and (address := tensor.data_ptr())
                 and address + tensor.nbytes
                 <= (storage := tensor.untyped_storage()).data_ptr() + storage.nbytes()
@@ -83,10 +84,13 @@ class TorchBackend(Backend):
         return found
 
     def parse_device(self, value: object) -> Device | None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if isinstance(value, str) and accelerator and value == f"torch:{accelerator.type}":
+            value = torch.device(accelerator.type)
         if not isinstance(value, torch.device):
             return None
-        if value.type == "cuda" and value.index is None and torch.cuda.is_available():
-            value = torch.device("cuda", torch.cuda.current_device())
+        if value.index is None and accelerator and value.type == accelerator.type:
+            value = torch.device(value.type, torch.accelerator.current_device_index())
         device = our_device(value)
         if not device.on_host and device not in (known := self.devices()):
             raise ArgumentError(
@@ -112,15 +116,14 @@ class TorchBackend(Backend):
 
     def thread_state(self) -> Callable[[], AbstractContextManager[object]]:
         inference, recording = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        obstacle = modes.obstacle()
+        current, obstacle = streams.current_streams(), modes.obstacle()
 
         @contextmanager
         def same_state() -> Iterator[None]:
+            streams.adopt(current)
             with (
                 torch.inference_mode(inference),
                 torch.set_grad_enabled(recording),
-                torch.cuda.stream(stream) if stream else nullcontext(),
                 modes.carrying(obstacle),
             ):
                 yield
@@ -208,8 +211,13 @@ class TorchBackend(Backend):
         return direct.direct_access(torch_dtype(spec.dtype)) if plain else None
 
     def memory(self, tensor: torch.Tensor) -> Memory | None:
-        address, size = tensor.data_ptr(), tensor.itemsize
-        return Memory(address, tuple([s * size for s in tensor.stride()])) if address else None
+        size = tensor.itemsize
+        strides = tuple([s * size for s in tensor.stride()])
+        if not (tensor.is_cpu or tensor.is_cuda):  # on MPS, a pointer is a buffer's handle
+            return Memory(
+                (1 + int(tensor.storage_offset())) * size, strides, tensor.untyped_storage()._cdata
+            )
+        return Memory(address, strides) if (address := tensor.data_ptr()) else None
 
 
 def _generators() -> list[torch.Generator]:
@@ -217,5 +225,6 @@ def _generators() -> list[torch.Generator]:
 
 
 def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    streams.refuse_capture()
     with modes.hidden():
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

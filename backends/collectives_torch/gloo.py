@@ -28,6 +28,7 @@ from collectives_torch.waiting import FOREVER, POLL_SECONDS, Collective, Helpers
 
 # gloo's tags. 0 and 1 are the library's channels.
 _INTRODUCTIONS, _FAREWELL, _NEVER_SENT = 2, 3, 4
+DEVICE_TAGS = 5, 6  # on which the ends of a message name their GPUs; one for each direction
 _FAREWELL_BYTES = 4096
 _MOST_INTRODUCTION = 1 << 20
 _SETTLE_SECONDS = 1.0  # for helpers to report what a peer delivered before it went

@@ -33,6 +33,8 @@ def view(tensor: torch.Tensor) -> np.ndarray:
     `Tensor.numpy` would make the caller's storage unresizable for good, and DLPack has no bfloat16
     on NumPy's side.
     """
+    if not tensor.is_cpu:
+        raise UnsupportedError(f"the host cannot read memory on {tensor.device}.")
     dtype, address = numpy_dtype(tensor.dtype), tensor.data_ptr()
     if not address:
         if tensor.numel() and not tensor._is_zerotensor():

@@ -77,3 +77,9 @@ class TorchLocal(Local):
 
     def computes(self, dtype: np.dtype) -> bool:
         return not dtype.name.startswith(("float8", "uint16", "uint32", "uint64"))
+
+    def rounds_as_the_host(self, dtype: np.dtype) -> bool:
+        return dtype.kind != "c"  # a complex product is fused
+
+    def with_quiet_nans(self, tensor: Tensor) -> Tensor:
+        return tensor.masked_fill(tensor.isnan(), torch.nan)

@@ -1,7 +1,7 @@
-"""One rank's part in each operation, on a `ProcessGroupNCCL`.
+"""One rank's part in each operation, on an NCCL communicator.
 
 NCCL reads raw memory, so it gets dense tensors: of bytes for moves, and for reductions of a dtype
-that it reduces rightly. A `wait` here orders the current stream behind NCCL's, and returns at once.
+that it reduces rightly.
 """
 
 import math
@@ -15,6 +15,7 @@ from collectives import Call, Leaf, ReduceOp
 from collectives_torch import nccl
 from collectives_torch.local import TorchLocal, dense, reinterpreted
 from collectives_torch.names import torch_dtype
+from collectives_torch.nccl_communicator import NcclCommunicator
 from collectives_torch.writes import announce_write
 
 _OPS: dict[ReduceOp, Any] = {
@@ -26,27 +27,35 @@ _OPS: dict[ReduceOp, Any] = {
     ReduceOp.OR: dist.ReduceOp.MAX,
     ReduceOp.AND: dist.ReduceOp.MIN,
 }
+_EXTREMES = ReduceOp.MIN, ReduceOp.MAX
 _local = TorchLocal()
 
 
 def why_not(leaf: Leaf) -> str | None:
+    if leaf.op in _EXTREMES and _is_float(leaf) and _local.computes(leaf.dtype):
+        return None
     if leaf.op and leaf.op not in _OPS:
         return f"NCCL has no {leaf.op.value}"
     return leaf.op and nccl.why_not_reduce(leaf)
 
 
 def run_leaf(
-    group: Any, call: Call, leaf: Leaf, device: torch.device, x: Tensor | None, out: Tensor | None
+    group: NcclCommunicator, call: Call, leaf: Leaf, x: Tensor | None, out: Tensor | None
 ) -> Tensor | None:
     """The result, if this rank gets one. `x` is None on a rank that gives nothing."""
+    if x is not None and leaf.op in _EXTREMES and _is_float(leaf):
+        extreme = _reduce(group, call, leaf, _ordered(x, leaf.op is ReduceOp.MAX), None)
+        return None if extreme is None else _floats(extreme, x.dtype)
     if x is not None and leaf.op:
         return _reduce(group, call, leaf, x, out)
     if call.operation == "broadcast":
-        return _broadcast(group, call, leaf, device, x, out)
+        return _broadcast(group, call, leaf, x, out)
     if x is not None and call.operation == "all_gather" and leaf.even:
-        pieces = _gather_equal(group, x)
+        if leaf.concat_dim == 0:
+            return _gather_equal(group, x, leaf.targets[0].shape, out)
+        pieces = list(_gather_equal(group, x, (group.size, *x.shape), None).unbind())
     else:
-        pieces = _trade_pieces(group, call, leaf, device, x)
+        pieces = _trade_pieces(group, call, leaf, x)
     if not pieces:
         return None
     if leaf.concat_dim is None:
@@ -56,59 +65,85 @@ def run_leaf(
     return _local.concat(pieces, leaf.concat_dim)
 
 
-def _reduce(group: Any, call: Call, leaf: Leaf, x: Tensor, out: Tensor | None) -> Tensor | None:
+def _is_float(leaf: Leaf) -> bool:
+    return torch_dtype(leaf.dtype).is_floating_point
+
+
+def _ordered(x: Tensor, nan_is_highest: bool) -> Tensor:
+    """Integers in the order of these floats, since NCCL's min and max of floats drop NaN."""
+    floats, integers = (x, torch.int64) if x.dtype is torch.float64 else (x.float(), torch.int32)
+    limits = torch.iinfo(integers)
+    keys = _mirrored(floats.resolve_neg().view(integers))
+    return keys.masked_fill(floats.isnan(), limits.max if nan_is_highest else limits.min)
+
+
+def _floats(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    wide = torch.float64 if keys.dtype is torch.int64 else torch.float32
+    return _local.with_quiet_nans(_mirrored(keys).view(wide).to(dtype))
+
+
+def _mirrored(bits: Tensor) -> Tensor:
+    """A negative float's bits count up as it falls, so turn those round. It is its own inverse."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
+def _reduce(
+    group: NcclCommunicator, call: Call, leaf: Leaf, x: Tensor, out: Tensor | None
+) -> Tensor | None:
     assert leaf.op
-    rank, op, dim = group.rank(), _OPS[leaf.op], leaf.split_dim
+    rank, op, dim = group.rank, _OPS[leaf.op], leaf.split_dim
     wide = nccl.widened(x.dtype, leaf.op)
     if dim is not None and leaf.even:
         terms = dense(x.to(wide).movedim(dim, 0))
-        total = terms.new_empty((leaf.sizes[0][0], *terms.shape[1:]))
+        total = _room(None if dim else out, (leaf.sizes[0][0], *terms.shape[1:]), wide, x.device)
         options = dist.ReduceScatterOptions()
         options.reduceOp = op
         if total.numel():
-            group._reduce_scatter_base(_numbers(total), _numbers(terms), options).wait()
+            group.call("_reduce_scatter_base", _numbers(total), _numbers(terms), options)
         total = total.movedim(0, dim).contiguous()
     else:
         total = _room(out if dim is None else None, x.shape, wide, x.device).copy_(x)
         if total.numel() and call.operation == "reduce":
-            group.reduce(_numbers(total), call.root, op).wait()
+            group.call("reduce", _numbers(total), call.root, op)
         elif total.numel():
-            group.allreduce(_numbers(total), op).wait()
+            group.call("allreduce", _numbers(total), op)
         if dim is not None:
             total = _share_of(total, leaf, 0, rank).clone(memory_format=torch.contiguous_format)
     if rank not in call.receivers:
         return None
     if leaf.op is ReduceOp.MEAN:
         total = _local.divide(total, call.members)
-    return total.to(x.dtype)
+    return _as_given(total.to(x.dtype), out)
 
 
 def _broadcast(
-    group: Any, call: Call, leaf: Leaf, device: torch.device, x: Tensor | None, out: Tensor | None
+    group: NcclCommunicator, call: Call, leaf: Leaf, x: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    result = _room(out, leaf.sources[0].shape, torch_dtype(leaf.dtype), device)
+    result = _room(out, leaf.sources[0].shape, torch_dtype(leaf.dtype), group.device)
     if x is not None:
         result.copy_(x)
     if result.numel():
-        group.broadcast(reinterpreted(result, torch.uint8), call.root).wait()
-    return result
+        group.call("broadcast", reinterpreted(result, torch.uint8), call.root)
+    return _as_given(result, out)
 
 
-def _gather_equal(group: Any, x: Tensor) -> list[Tensor]:
-    stack = x.new_empty((group.size(), *x.shape))
+def _gather_equal(
+    group: NcclCommunicator, x: Tensor, shape: tuple[int, ...], out: Tensor | None
+) -> Tensor:
+    whole = _room(out, shape, x.dtype, x.device)
     if x.numel():
-        into, own = reinterpreted(stack, torch.uint8), reinterpreted(x, torch.uint8)
-        group._allgather_base(into, own).wait()
-    return list(stack.unbind())
+        into, own = reinterpreted(whole, torch.uint8), reinterpreted(x, torch.uint8)
+        group.call("_allgather_base", into, own)
+    return _as_given(whole, out)
 
 
 def _trade_pieces(
-    group: Any, call: Call, leaf: Leaf, device: torch.device, x: Tensor | None
+    group: NcclCommunicator, call: Call, leaf: Leaf, x: Tensor | None
 ) -> list[Tensor]:
     """Any move, ragged or rooted, as one all-to-all of bytes. Gives this rank's pieces in order."""
-    rank, size, dtype, receivers = group.rank(), group.size(), leaf.dtype, call.receivers
+    rank, size, dtype, receivers = group.rank, group.size, leaf.dtype, call.receivers
     senders = list(range(size)) if len(leaf.sources) == size else [call.root]
-    outgoing = [torch.empty(0, dtype=torch.uint8, device=device)] * size
+    outgoing = [torch.empty(0, dtype=torch.uint8, device=group.device)] * size
     for peer in receivers:
         if x is not None and (source := senders.index(rank)) in call.senders_to(peer):
             outgoing[peer] = reinterpreted(_share_of(x, leaf, source, peer), torch.uint8)
@@ -117,9 +152,9 @@ def _trade_pieces(
         for source in (call.senders_to(rank) if rank in receivers else ())
     }
     lengths = [math.prod(shapes.get(peer, [0])) * dtype.itemsize for peer in range(size)]
-    incoming = torch.empty(sum(lengths), dtype=torch.uint8, device=device)
+    incoming = torch.empty(sum(lengths), dtype=torch.uint8, device=group.device)
     sent = [piece.numel() for piece in outgoing]
-    group.alltoall_base(incoming, torch.cat(outgoing), lengths, sent).wait()
+    group.call("alltoall_base", incoming, torch.cat(outgoing), lengths, sent)
     arrived = incoming.split(lengths)
     return [reinterpreted(arrived[p], torch_dtype(dtype)).view(s) for p, s in shapes.items()]
 
@@ -147,6 +182,13 @@ def _room(
             announce_write(out)
             return out.data
     return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _as_given(result: Tensor, out: Tensor | None) -> Tensor:
+    """`out` itself if the result is in its memory, so that nobody copies it there again."""
+    if out is None or not result.numel():
+        return result
+    return out if (out.data_ptr(), out.stride()) == (result.data_ptr(), result.stride()) else result
 
 
 def _numbers(tensor: Tensor) -> Tensor:

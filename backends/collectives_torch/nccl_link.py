@@ -3,29 +3,37 @@
 NCCL cannot survive ranks that disagree, so it only sees calls that all have entered and agreed on.
 """
 
-from collections.abc import Sequence
-from datetime import timedelta
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
-from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from collectives import Call, Declined, Device, LinkRunner, PeerError
-from collectives_torch.gloo import GlooLink
+from collectives_torch.gloo import DEVICE_TAGS, GlooLink
+from collectives_torch.local import reinterpreted
 from collectives_torch.names import torch_device
 from collectives_torch.nccl_calls import run_leaf, why_not
-from collectives_torch.waiting import FOREVER
+from collectives_torch.nccl_communicator import NcclCommunicator
+from collectives_torch.streams import SideStreams
+
+_NO_GPU = -1
 
 
 class NcclLink(GlooLink):
     """To a `GlooLink` it is one too, so a rank with no GPU can be in the same world."""
 
     @cached_property
-    def _communicators(self) -> dict[tuple[Device, ...], Any]:
+    def _communicators(self) -> dict[Hashable, NcclCommunicator]:
         return {}
+
+    @cached_property
+    def _side_streams(self) -> SideStreams:
+        return SideStreams()
 
     def _own_gpus(self) -> list[str]:
         indices = range(torch.cuda.device_count())
@@ -37,14 +45,19 @@ class NcclLink(GlooLink):
             return super().prepare(call)
         if devices is None:
             return Declined("not every rank has its tensors on one CUDA device")
-        gpus = [dict(enumerate(own)).get(d.index or 0) for own, d in zip(self.gpus, devices)]
-        if None in gpus:
-            return Declined(f"rank {gpus.index(None)} has no NCCL")
-        if len(set(gpus)) < len(gpus):
-            return Declined("two ranks share a GPU")
+        if reason := self._why_apart({rank: each.index or 0 for rank, each in enumerate(devices)}):
+            return Declined(reason)
         if reason := next(filter(None, map(why_not, call.leaves)), None):
             return Declined(reason)
         return partial(self._run, call, devices)
+
+    def _why_apart(self, indices: dict[int, int]) -> str | None:
+        """Why NCCL cannot join these ranks on the GPUs of these indices."""
+        for rank, index in indices.items():
+            if not 0 <= index < len(self.gpus[rank]):
+                return f"rank {rank} has no NCCL"
+        gpus = {self.gpus[rank][index] for rank, index in indices.items()}
+        return "two ranks share a GPU" if len(gpus) < len(indices) else None
 
     def _run(
         self,
@@ -54,29 +67,65 @@ class NcclLink(GlooLink):
         outs: Sequence[Tensor | None],
         timeout: float | None,
     ) -> list[Tensor]:
-        device = torch_device(devices[self.rank])
         inputs: Sequence[Tensor | None] = tensors or [None] * len(call.leaves)
-        try:
-            with torch.cuda.device(device), torch.no_grad():
-                group = self._communicator(devices, timeout)
-                results = [
-                    run_leaf(group, call, leaf, device, x, out)
-                    for leaf, x, out in zip(call.leaves, inputs, outs or [None] * len(inputs))
-                ]
-        except dist.DistError as error:
-            raise PeerError(f"NCCL failed: {error}", self._peers) from error
+        with _blaming(self._peers), torch.no_grad():
+            nccl = self._communicators.get(devices) or self._start(
+                {rank: each.index or 0 for rank, each in enumerate(devices)}, devices, timeout
+            )
+            results = [
+                run_leaf(nccl, call, leaf, x, out)
+                for leaf, x, out in zip(call.leaves, inputs, outs or [None] * len(inputs))
+            ]
         return [result for result in results if result is not None]
 
-    def _communicator(self, devices: tuple[Device, ...], timeout: float | None) -> Any:
+    def _start(
+        self, indices: dict[int, int], key: Hashable, timeout: float | None
+    ) -> NcclCommunicator:
         """One for each set of devices, so that all ranks make a new one when any rank must."""
-        if devices not in self._communicators:
-            kind: Any = dist.ProcessGroupNCCL
-            options = kind.Options()
-            options._timeout = timedelta(seconds=timeout) if timeout else FOREVER
-            assert self.store
-            store = PrefixStore(f"nccl/{len(self._communicators)}", self.store)
-            self._communicators[devices] = kind(store, self.rank, self.size, options)
-        return self._communicators[devices]
+        assert self.store
+        store = PrefixStore(f"nccl/{key}", self.store)
+        device, rank = torch.device("cuda", indices[self.rank]), list(indices).index(self.rank)
+        made = self._communicators[key] = NcclCommunicator(
+            store, rank, len(indices), device, timeout
+        )
+        return made
+
+    def overlap(
+        self, tensors: Sequence[object], devices: Collection[Device]
+    ) -> AbstractContextManager[Callable[[], None]] | None:
+        gpus = [torch_device(device) for device in devices if _is_cuda(device)]
+        on_gpus = [x for x in tensors if isinstance(x, Tensor) and x.is_cuda]
+        return self._side_streams.overlap(on_gpus, gpus) if gpus else None
+
+    def device_channel(
+        self, src: int, dst: int, device: Device | None, timeout: float | None
+    ) -> Callable[[Tensor], None] | None:
+        """Each direction has a communicator of its own, so its order is that of its messages.
+
+        NCCL's kernel starts only once both hosts are here, and no stream of the program waits for
+        it until it has run. So it cannot deadlock with collectives, whichever thread queues it.
+        """
+        peer = dst if self.rank == src else src
+        own = (device.index or 0) if device and _is_cuda(device) else _NO_GPU
+        ours, theirs = np.array([own], "<i8"), np.empty(1, "<i8")
+        sends, receives = [(peer, ours.view(np.uint8))], [(peer, theirs.view(np.uint8))]
+        self.exchange(sends, receives, timeout, DEVICE_TAGS[src < dst])
+        indices = {rank: own if rank == self.rank else int(theirs[0]) for rank in (src, dst)}
+        if self._why_apart(indices):
+            return None
+        key = tuple(indices.items())
+        with _blaming([peer]):
+            nccl = self._communicators.get(key) or self._start(indices, key, timeout)
+
+        def move(tensor: Tensor) -> None:
+            with _blaming([peer]):
+                flat = reinterpreted(tensor.detach(), torch.uint8)
+                work = nccl.start(("send", "recv")[nccl.rank], [flat], 1 - nccl.rank, 0)
+                if not nccl.finishes(timeout, self._usable):
+                    raise self.missing([peer], timeout)
+                work.wait()
+
+        return move
 
     def disown(self) -> None:
         super().disown()
@@ -85,11 +134,19 @@ class NcclLink(GlooLink):
     def close(self, failure: PeerError | None = None) -> None:
         super().close(failure)
         while self._communicators:
-            _, group = self._communicators.popitem()
-            if failure:
-                group.abort()
-            else:
-                group.shutdown()
+            self._communicators.popitem()[1].close(failed=failure is not None)
+
+
+@contextmanager
+def _blaming(peers: Sequence[int]) -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise PeerError(f"NCCL failed: {error}", peers) from error
+
+
+def _is_cuda(device: Device) -> bool:
+    return (device.backend, device.kind) == ("torch", "cuda")
 
 
 def _device_of_each_rank(call: Call) -> tuple[Device, ...] | None:
@@ -98,7 +155,6 @@ def _device_of_each_rank(call: Call) -> tuple[Device, ...] | None:
         senders = range(call.members) if len(leaf.sources) == call.members else [call.root]
         for rank, spec in (*zip(senders, leaf.sources), *zip(call.receivers, leaf.targets)):
             used[rank].add(spec.device)
-    kinds = {(device.backend, device.kind) for devices in used for device in devices}
-    if kinds != {("torch", "cuda")} or any(len(devices) != 1 for devices in used):
+    if not all(len(devices) == 1 and _is_cuda(*devices) for devices in used):
         return None
     return tuple(devices.pop() for devices in used)

@@ -80,3 +80,11 @@ def row_of(call: Call) -> Operation:
 def senders_of(call: Call) -> tuple[int, ...]:
     """In a call on ranks, the rank behind each source of a leaf."""
     return (call.root,) if row_of(call).senders == "one" else tuple(range(call.members))
+
+
+def needs_cast(leaf: Leaf) -> bool:
+    return any(source.dtype != leaf.dtype for source in leaf.sources)
+
+
+def after_cast(leaf: Leaf) -> Leaf:
+    return leaf._replace(sources=tuple(each._replace(dtype=leaf.dtype) for each in leaf.sources))

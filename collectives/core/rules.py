@@ -155,7 +155,7 @@ class _Rules:
             return
         for devices in ([source.device for source in sources], self.request.devices):
             for member, device in enumerate(devices):
-                if device.spread:
+                if device.spread and not device.replicated:
                     raise UnsupportedError(
                         f"{self.noun} {member} ({device}) is spread over several devices, and this "
                         "operation changes its shape, so the result has no layout to keep. Move it "

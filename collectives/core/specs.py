@@ -17,17 +17,28 @@ class Device:
     """Where a tensor lives, framework included. `str` gives its name, such as `torch:cuda:1`.
 
     `handle` is the backend's own, for what the name cannot say. A `spread` device stands for
-    several, over which one tensor is laid out. `on_host` says that NumPy can read the memory in
-    place; by default it holds for the kinds `None` and `"cpu"`.
+    several, over which one tensor is laid out. It is `replicated` if each holds the whole, so that
+    any shape fits. `on_host` says that NumPy can read the memory in place; by default it holds for
+    the kinds `None` and `"cpu"`.
     """
 
-    __slots__ = ("__weakref__", "backend", "handle", "index", "kind", "on_host", "spread")
+    __slots__ = (
+        "__weakref__",
+        "backend",
+        "handle",
+        "index",
+        "kind",
+        "on_host",
+        "replicated",
+        "spread",
+    )
     backend: str
     kind: str | None
     index: int | None
     handle: Hashable
     spread: bool
     on_host: bool
+    replicated: bool
 
     # Equal devices are one object, so that the plan cache hashes and compares them for free.
     def __new__(
@@ -38,10 +49,11 @@ class Device:
         handle: Hashable = None,
         spread: bool = False,
         on_host: bool | None = None,
+        replicated: bool = False,
     ) -> "Device":
         if on_host is None:
             on_host = kind in (None, "cpu") and not spread
-        fields = (backend, kind, index, handle, spread, on_host)
+        fields = (backend, kind, index, handle, spread, on_host, replicated)
         with _interning:
             device = _interned.get(fields)
             if device is None:
@@ -64,7 +76,7 @@ class Device:
         return f"<Device {self}>"
 
 
-_FIELDS = ("backend", "kind", "index", "handle", "spread", "on_host")
+_FIELDS = ("backend", "kind", "index", "handle", "spread", "on_host", "replicated")
 _interned: WeakValueDictionary[Hashable, Device] = WeakValueDictionary()
 _interning = fork_safe_lock()
 

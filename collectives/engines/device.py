@@ -36,12 +36,18 @@ class DeviceEngine(Engine):
         backend = self._backends[leaf.sources[0].device.backend]
         if backend.local is None:
             return Declined(f"the {backend.name} backend has no local operations")
-        if leaf.op is not None and not backend.local.computes(leaf.dtype):
-            return Declined(f"{backend.name} does not compute in {leaf.dtype}")
-        if leaf.op is ReduceOp.MEAN and kind_of(leaf.dtype) is Kind.INT:
-            if call.weighted or call.members > _MOST_MEMBERS_IN_INT_MEAN:
-                return Declined("this mean of integers is exact only with the host's big integers")
+        if reason := why_not_fold(backend.local, call, leaf):
+            return Declined(reason)
         return _Runner(backend.local, call, leaf)
+
+
+def why_not_fold(local: Local, call: Call, leaf: Leaf) -> str | None:
+    if leaf.op is not None and not local.computes(leaf.dtype):
+        return f"{leaf.devices[0].backend} does not compute in {leaf.dtype}"
+    if leaf.op is ReduceOp.MEAN and kind_of(leaf.dtype) is Kind.INT:
+        if call.weighted or call.members > _MOST_MEMBERS_IN_INT_MEAN:
+            return "this mean of integers is exact only with the host's big integers"
+    return None
 
 
 def bytes_to_and_from_host(call: Call, leaf: Leaf) -> int:
@@ -67,7 +73,7 @@ class _Runner:
         self._starts = [(0, *accumulate(row)) for row in leaf.sizes]
         self._fold: Callable[..., Tensor] | None = None
         if leaf.op is not None:
-            self._fold = local.compile(partial(_fold, local, leaf.op, leaf.dtype))
+            self._fold = local.compile(partial(fold_terms, local, leaf.op, leaf.dtype))
 
     def __call__(self, tensors: Sequence[Tensor], weights: Weights | None = None) -> list[Tensor]:
         local, targets = self._local, self._leaf.targets
@@ -102,7 +108,7 @@ class _Runner:
         return tensor
 
 
-def _fold(
+def fold_terms(
     local: Local,
     op: ReduceOp,
     dtype: DType,
@@ -110,6 +116,7 @@ def _fold(
     factors: Sequence[float] | None,
     divisor: float,
 ) -> Tensor:
+    """The left fold. A float mean multiplies by any `factors` first, and divides by `divisor`."""
     if op is ReduceOp.MEAN and kind_of(dtype) is Kind.INT:
         return _integer_mean(local, dtype, terms)
     terms = [local.cast(term, accumulator(dtype)) for term in terms]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import math
 import os
 import threading
@@ -32,6 +33,7 @@ from collectives.runtime import replay
 from collectives.runtime.invocation import CallOptions, Invocation, parse_options
 from collectives.runtime.replay import Miss
 from collectives.runtime.runner import run
+from collectives.transports.lookup import stays_on_devices
 from collectives.transports.scheduler import HasScheduler, Scheduler
 
 Planner: TypeAlias = Callable[
@@ -41,6 +43,7 @@ T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 300.0
 _SHARED, _DECLINED = Miss.SHARED, Miss.DECLINED  # an enum's attributes are slow to look up
+_WORTH_A_WARNING = 16 << 20
 _ALGORITHM = "COLLECTIVES_ALGORITHM"
 
 
@@ -92,6 +95,7 @@ class Communicator:
         self.algorithm: AlgorithmName = parent[0].algorithm if parent else _default_algorithm()
         self.device = Device("numpy")
         """Where received values land by default. Only the world's counts."""
+        self.on_devices = stays_on_devices(transport)
         self.recorder = recorder
         self.begin = recorder.begin_of(self)
         """Notes a call in the recorder, by its operation and any peers."""
@@ -166,6 +170,9 @@ class Communicator:
             later = held.parsed(parse, check=miss is not Miss.SHARED)
             issued = held.x, held.out, False, miss, arguments, (self.world.device, self.algorithm)
             call = partial(self.call_in_turn, later, *issued)
+            devices = miss is not _SHARED and held.accelerators(self.world.device)
+            if devices and (overlap := self.link.overlap(held.tensors, devices)):
+                return queue.launch(entry, lambda: held.finish(call()), overlap)
             return queue.submit(entry, lambda: held.finish(call()))
         except BaseException as error:  # an interrupt, which may have come after a frame was shared
             self.abort(error)
@@ -267,6 +274,14 @@ class Communicator:
                     lambda: world.device is device,
                 )
                 replays.add(key, kind)
+
+    def note_staging(self, operation: str, nbytes: int, reason: str) -> None:
+        """Warn once if much crosses the host, where the transport is meant to prevent that."""
+        if nbytes >= _WORTH_A_WARNING and self.on_devices and self.world.count(reason) == 1:
+            logging.getLogger("collectives").warning(
+                "%s copies %d MiB between a device and the host on rank %d, since %s.",
+                *(operation, nbytes >> 20, self.world.link.rank, reason),
+            )
 
     def force(self, algorithm: AlgorithmName) -> None:
         self.algorithm = algorithm

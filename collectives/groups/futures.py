@@ -77,6 +77,34 @@ class CallFuture(Future[Tree]):
         self.queue.scheduler.pause(lambda: False, 0)
 
 
+class LaunchedFuture(CallFuture):
+    """That of a call which is queued on a device's side stream. It is done from the start.
+
+    Whoever looks at it may go on to use the result, so their stream must wait for it first.
+    Every look, those of `wait` and `as_completed` too, takes its condition's lock.
+    """
+
+    def __init__(self, queue: Owner, entry: Entry) -> None:
+        super().__init__(queue, entry)
+        self._condition = self._watched = _WatchedCondition()
+
+    def call_on_look(self, function: Callable[[], None]) -> None:
+        self._watched.on_entry = function
+
+
+class _WatchedCondition(threading.Condition):
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_entry: Callable[[], None] = lambda: None
+        self._acquire = vars(self).pop("acquire")  # the lock's, which would hide the method
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        self.on_entry()
+        return bool(self._acquire(blocking, timeout))
+
+    __enter__ = acquire
+
+
 class _ScheduledWaiters(list[Any]):
     """`wait` and `as_completed` add a waiter, and then wait for its event."""
 

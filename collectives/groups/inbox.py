@@ -6,9 +6,9 @@ The text and the first small leaves travel in one piece, and the other leaves fo
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -43,17 +43,32 @@ class Packing:
     """Which leaves of a message are `numbers` and which `tensors`, and how the latter are batched.
 
     The batches hold positions among `tensors`. The first travels with the text, and may be empty.
+    With `on_devices`, the leaves of the first accelerator are `kept` there if the receiver wants
+    them on one too; then only the batches before `kept_from` cross the host.
     """
 
-    def __init__(self, specs: Specs) -> None:
+    def __init__(self, specs: Specs, on_devices: bool = False) -> None:
         self.numbers = numbers_among(specs)
         self.tensors = sorted(set(range(len(specs))) - set(self.numbers))
-        sizes = [specs[leaf].nbytes for leaf in self.tensors]
-        found = batches(
-            range(len(sizes)), sizes.__getitem__, most_bytes=_MOST_PACKED, alone_from=SMALL_ARRAY
-        )
+        self.specs = [specs[leaf] for leaf in self.tensors]
+        sizes = [spec.nbytes for spec in self.specs]
+        devices = [spec.device for spec in self.specs if spec.size and not spec.device.on_host]
+        self.device = devices[0] if on_devices and devices else None
+        self.kept = [
+            i for i, each in enumerate(self.specs) if each.device is self.device and sizes[i]
+        ]
+
+        def batched(leaves: Iterable[int]) -> list[list[int]]:
+            return batches(
+                leaves, sizes.__getitem__, most_bytes=_MOST_PACKED, alone_from=SMALL_ARRAY
+            )
+
+        self.staged = sorted(set(range(len(sizes))) - set(self.kept))
+        found = batched(self.staged)
         first = next((batch for batch in found if sizes[batch[0]] < SMALL_ARRAY), [])
         self.batches = [first, *(batch for batch in found if batch is not first)]
+        self.kept_from = len(self.batches)
+        self.batches += batched(self.kept)
         self.nbytes = [sum(sizes[i] for i in batch) for batch in self.batches]
 
 
@@ -69,10 +84,14 @@ def post(
     header: bytes,
     scalars: bytes,
     packing: Packing,
-    arrays: Sequence[Array],
+    arrays: dict[int, Array],
+    send_kept: Callable[[], dict[int, Array]] | None = None,
 ) -> None:
-    """Send one message. `arrays` are the leaves that are tensors."""
-    (first, *others), nbytes = packing.batches, packing.nbytes[0]
+    """Send one message. `arrays` are the tensors that are not kept on a device, by position.
+
+    `send_kept` sends the others, or else gives them as arrays too.
+    """
+    (first, *others), nbytes = packing.batches[: packing.kept_from], packing.nbytes[0]
     text = _PREFIX.pack(MAGIC, tag, len(header), len(scalars), nbytes) + header + scalars
     body = np.zeros(max(FIRST_BYTES, len(text) + nbytes), BYTE)
     body.data[: len(text)] = text
@@ -87,6 +106,9 @@ def post(
             send(body[FIRST_BYTES:])
         for batch in others:
             send(FlatBuffer([arrays[i] for i in batch]).packed())
+        if send_kept and (staged := send_kept()):
+            for batch in packing.batches[packing.kept_from :]:
+                send(FlatBuffer([staged[i] for i in batch]).packed())
 
     communicator.guarded(send_all, collective=False)
 
@@ -113,8 +135,18 @@ class Message:
         return len(self.arrived) < len(self.packing.batches)
 
 
-# Gives an array to fill for each tensor, and a function that then gives the result.
-Bind = Callable[[Message, Header], tuple[Sequence[Array], Callable[[], Tree]]]
+class Destination(NamedTuple):
+    """An array to fill for each tensor, by position, and a function that then gives the result.
+
+    `receive_kept` receives those that are kept on a device, or else gives arrays for them too.
+    """
+
+    arrays: Mapping[int, Array]
+    finish: Callable[[], Tree]
+    receive_kept: Callable[[], Mapping[int, Array]] | None = None
+
+
+Bind = Callable[[Message, Header], Destination]
 # The messages that have been read, but not yet received, by sender and tag.
 Held = dict[tuple[int, int], deque[Message]]
 
@@ -199,7 +231,7 @@ class Inbox:
             self._remove(message)
             return message.header.error(self._peer)
         try:
-            targets, finish = bind(message, message.header)
+            targets, finish, receive_kept = bind(message, message.header)
         except Exception as error:
             raise_if_interrupt(error)
             if message.pending:
@@ -210,10 +242,9 @@ class Inbox:
         for batch, memory in zip(batches, arrived):
             FlatBuffer([targets[i] for i in batch], memory).unpack()
         if message.pending:
-            for batch in batches[len(arrived) :]:
-                buffer = FlatBuffer([targets[i] for i in batch])
-                self._fill(buffer.bytes)
-                buffer.unpack()
+            self._fill_all(targets, batches[len(arrived) : message.packing.kept_from])
+            if receive_kept and (staged := receive_kept()):
+                self._fill_all(staged, batches[message.packing.kept_from :])
             self._free_link()
         self._remove(message)
         return finish
@@ -259,9 +290,18 @@ class Inbox:
             self.changed.notify_all()
 
     def _set_aside(self, message: Message) -> None:
-        for nbytes in message.packing.nbytes[len(message.arrived) :]:
-            self._fill(memory := np.empty(nbytes, BYTE))
+        link, packing = self._communicator.link, message.packing
+        for batch in range(len(message.arrived), len(packing.batches)):
+            if batch == packing.kept_from:  # nobody has named a device for it yet
+                link.device_channel(self._peer, link.rank, None, self._communicator.timeout)
+            self._fill(memory := np.empty(packing.nbytes[batch], BYTE))
             message.arrived.append(memory)
+
+    def _fill_all(self, targets: Mapping[int, Array], batches: list[list[int]]) -> None:
+        for batch in batches:
+            buffer = FlatBuffer([targets[i] for i in batch])
+            self._fill(buffer.bytes)
+            buffer.unpack()
 
     def _fill(self, array: Array) -> None:
         self._communicator.link.exchange((), [(self._peer, array)], self._communicator.timeout, 1)
@@ -296,7 +336,9 @@ class Inbox:
 
     def _parse(self, text: bytes) -> tuple[Header | Refusal, Packing]:
         header = read_header(text)
-        packing = Packing(() if isinstance(header, Refusal) else header.specs)
+        packing = Packing(
+            () if isinstance(header, Refusal) else header.specs, self._communicator.on_devices
+        )
         self._contents.put(
             text, (header, packing), weight=1 + len(packing.tensors) + len(packing.numbers)
         )

@@ -1,103 +1,40 @@
 """`send` and `recv` on one rank. A message describes itself, so there is no handshake."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from collectives.core.dtypes import Array
-from collectives.core.errors import CollectiveError, GradientError
+from collectives.core.errors import CollectiveError
 from collectives.core.numbers import PYTHON
 from collectives.core.request import Request
-from collectives.core.specs import Device, Specs, Tensor, Tree
-from collectives.engines.host.engine import host_bytes
-from collectives.engines.host.staging import Allocation, Reader
+from collectives.core.specs import Device, Specs, Tree
 from collectives.groups import inbox
 from collectives.groups.any_source import AnySource
 from collectives.groups.communicator import Communicator
-from collectives.groups.handshake.descriptions import Description, Descriptions
+from collectives.groups.handshake.descriptions import Descriptions
 from collectives.groups.handshake.frames import check_length
 from collectives.groups.handshake.headers import Header, write_refusal
-from collectives.groups.inbox import Held, Inbox, Message, Packing, post
+from collectives.groups.inbox import Destination, Held, Inbox, Message, Packing, post
+from collectives.groups.message_plans import RecvPlan, SendPlan
 from collectives.groups.receives import Matcher, ReceiveQueue
-from collectives.groups.results import Results
 from collectives.groups.work_queue import WorkQueue
-from collectives.plugins.registry import registry
 from collectives.runtime import replay
 from collectives.runtime.buckets import SMALL_ARRAY
 from collectives.runtime.cache import BoundedCache
 from collectives.runtime.invocation import CallOptions, Invocation
-from collectives.runtime.outputs import OutputBuffers, result_checks
 from collectives.runtime.plan import Explanation, Step
 from collectives.runtime.replay import Miss, Pattern, key_of, pattern_of, require, result_guards
 from collectives.runtime.tracing import active_traces, record
 from collectives.transports.wire import HasMailboxes
 
 _Replay = Callable[[Tree, object, object], Tree]  # gives the result, or a `Miss`
+_STAGED = (
+    "the two ends are not on devices that the transport links, or the message came before one "
+    "with another tag"
+)
 _SEND, _RECV = CallOptions(Request("send")), CallOptions(Request("recv"))
-
-
-class _SendPlan:
-    """How the values of one signature are read and packed."""
-
-    def __init__(self, specs: Specs) -> None:
-        if any(spec.needs_gradient for spec in specs):
-            raise GradientError(
-                "x needs a gradient, which cannot come back through a message. Use x.detach() "
-                "or torch.no_grad(), or shift, which is differentiable."
-            )
-        self.packing = Packing(specs)
-        sources = [(specs[leaf], specs[leaf].dtype) for leaf in self.packing.tensors]
-        self.read = Reader(registry.catalog.backends, sources).read
-
-
-class _RecvPlan:
-    """Where the messages of one header go, for the receives of one signature."""
-
-    def __init__(
-        self, invocation: Invocation, description: Description, header: Header, message: Message
-    ) -> None:
-        packing, self.text = message.packing, message.text
-        self.plain = not (header.treespec or header.weak or packing.numbers)
-        positions = header.treespec.positions if header.treespec else [0]
-        arriving = [header.specs[leaf] for leaf in positions]
-        weak = [k for k, leaf in enumerate(positions) if leaf in header.weak]
-        self.results = Results(invocation, description, header.treespec, arriving, weak, False)
-        self.layout = layout = self.results.layout
-        place_of = dict(zip(positions, self.results.places))
-        self._tensors = [place_of[leaf] for leaf in packing.tensors]
-        self._numbers = [place_of[leaf] for leaf in packing.numbers]
-        self._checks = result_checks(layout.backends, layout.targets)
-        self._slots = Allocation(layout.backends, [layout.targets[i] for i in self._tensors]).slots
-
-    def bind(
-        self, invocation: Invocation, message: Message
-    ) -> tuple[list[Array], Callable[[], Tree]]:
-        """Make every check. Returns the arrays to fill, and what then gives the result."""
-        layout, out = self.layout, invocation.out
-        for check in self._checks:
-            check(invocation)
-        view = layout.dense_view(out) if self.results.one_out and self._tensors else None
-        if view is not None:
-            return [view], lambda: out
-        buffers = OutputBuffers(layout, invocation) if out is not None and layout.targets else None
-        results: list[Tensor] = [None] * len(layout.targets)
-        for place, number in zip(self._numbers, message.scalars.numbers):
-            results[place] = self.results.number(number, place)
-        slots = self._slots([buffers.direct[place] for place in self._tensors] if buffers else None)
-
-        def finish() -> Tree:
-            for place, (_, tensor) in zip(self._tensors, slots):
-                results[place] = tensor()
-            final = layout.inherit(results, ())
-            if buffers:
-                return buffers.commit(final)
-            return layout.assemble(
-                final, layout.forest_of(invocation) if layout.forest_of else None
-            )
-
-        return [array for array, _ in slots], finish
 
 
 class MessageKind(NamedTuple):
@@ -136,8 +73,8 @@ class Messages:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
         self._describe = Descriptions(communicator.link.rank, communicator.link.size).describe
-        self._send_plans: BoundedCache[_SendPlan] = BoundedCache()
-        self._recv_plans: BoundedCache[_RecvPlan] = BoundedCache()
+        self._send_plans: BoundedCache[SendPlan] = BoundedCache()
+        self._recv_plans: BoundedCache[RecvPlan] = BoundedCache()
         self._matchers: dict[int, Matcher] = {}
         self._held: Held = {}
         self._any_source = AnySource(communicator, self._queue_from)
@@ -170,17 +107,17 @@ class Messages:
             scalars = description.scalars(invocation) if description.has_scalars else b""
             check_length(description.header, scalars)
             if (plan := self._send_plans.get(description)) is None:
-                plan = _SendPlan(invocation.specs)
+                plan = SendPlan(communicator, invocation.specs)
                 self._send_plans.put(description, plan, weight=1 + len(invocation.specs))
-            arrays = plan.read([invocation.tensors[leaf] for leaf in plan.packing.tensors])
+            arrays, send_kept = plan.bind(invocation, peer)
         except Exception as error:
             # In the background, so that this rank hears of its mistake at once.
             communicator.queues.to(peer).run_after_current(
                 self._refusal(peer, tag, write_refusal(error))
             )
             raise
-        post(communicator, peer, tag, description.header, scalars, plan.packing, arrays)
-        if active_traces.get():
+        post(communicator, peer, tag, description.header, scalars, plan.packing, arrays, send_kept)
+        if invocation.staged or active_traces.get():
             self._record(invocation, invocation.specs)
         if (
             new
@@ -192,7 +129,7 @@ class Messages:
     def _refusal(self, peer: int, tag: int, text: bytes) -> Callable[[], None]:
         def tell() -> None:
             with contextlib.suppress(CollectiveError):
-                post(self._communicator, peer, tag, text, b"", Packing(()), [])
+                post(self._communicator, peer, tag, text, b"", Packing(()), {})
 
         return tell
 
@@ -226,17 +163,17 @@ class Messages:
         invocation, description = self._describe(
             options, None, out, self._communicator.world.device
         )
-        plan: _RecvPlan | None = None
+        plan: RecvPlan | None = None
 
-        def bind(message: Message, header: Header) -> tuple[Sequence[Array], Callable[[], Tree]]:
+        def bind(message: Message, header: Header) -> Destination:
             nonlocal plan
             if (plan := self._recv_plans.get(key := (description, message.text))) is None:
-                plan = _RecvPlan(invocation, description, header, message)
+                plan = RecvPlan(self._communicator, invocation, description, header, message)
                 self._recv_plans.put(key, plan, weight=1 + len(header.specs))
-            return plan.bind(invocation, message)
+            return plan.bind(invocation, message, peer)
 
         result = self._matchers[peer].inbox.receive(tag, bind, posted)
-        if plan and active_traces.get():
+        if plan and (invocation.staged or active_traces.get()):
             self._record(invocation, plan.layout.targets)
         if new and plan and plan.plain and plan.layout.targets[0].nbytes < self._ring_bytes // 2:
             world, default = self._communicator.world, description.device
@@ -247,8 +184,12 @@ class Messages:
 
     def _record(self, invocation: Invocation, specs: Specs) -> None:
         name, transport = invocation.options.request.operation, self._communicator.transport
-        nbytes, staged = sum(spec.nbytes for spec in specs), host_bytes(specs)
-        step = Step(name, transport, "messages go through the host", staged)
+        nbytes, staged = sum(spec.nbytes for spec in specs), invocation.staged
+        reason = "messages go through the host"
+        if self._communicator.on_devices and not all(spec.device.on_host for spec in specs):
+            reason = _STAGED if staged else "the transport links the two devices"
+            self._communicator.note_staging(name, staged, reason)
+        step = Step(name, transport, reason, staged)
         how = Explanation(
             name, "emulated" if staged else "native", None, transport, step.detail, (step,)
         )

@@ -4,18 +4,18 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 
 import numpy as np
 
-from collectives.core.call import Call, Leaf, row_of
+from collectives.core.call import Call, Leaf, needs_cast, row_of
 from collectives.core.dtypes import Array, Kind, kind_of
-from collectives.core.errors import PluginError, RouteError
+from collectives.core.errors import RouteError
 from collectives.core.numbers import PYTHON, stays_in_python
 from collectives.core.reductions import ROUNDING
 from collectives.core.rules import piece_shape, split_sizes
-from collectives.core.specs import Tensor, TensorSpec, Tree
+from collectives.core.specs import Device, Tensor, TensorSpec, Tree
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Out, Reader
 from collectives.groups.algorithms.eager import EagerProtocol
@@ -25,13 +25,16 @@ from collectives.groups.gradients import RankGradients
 from collectives.groups.handshake.compare import Agreement
 from collectives.groups.handshake.descriptions import Description
 from collectives.groups.handshake.protocol import RankPlan
+from collectives.groups.on_devices import DeviceRoutes, on_link, summary
 from collectives.groups.results import Results
 from collectives.plugins.engine import Declined
 from collectives.plugins.registry import registry
-from collectives.plugins.transport import LinkRunner
+from collectives.plugins.transport import Link, LinkRunner
 from collectives.runtime.invocation import Invocation
 from collectives.runtime.outputs import OutputLayout, result_checks
 from collectives.runtime.plan import Check, Explanation, Instructions, Plan, Run, Step
+
+_OWN = "the transport has a collective of its own"
 
 
 def plan_call(
@@ -42,54 +45,75 @@ def plan_call(
     spans: Sequence[range],
     may_be_native: bool,
 ) -> RankPlan:
-    """The payload goes by the link's own collective, in the frames, or by a streaming algorithm."""
+    """Each leaf goes by the link's own collective, in the frames, or by a streaming algorithm."""
     link, backends, whole = communicator.link, registry.wake().backends, agreement.call
-    rank, wanted = link.rank, description.algorithm
+    rank, transport, wanted = link.rank, communicator.transport, agreement.request.route
     results = _results(invocation, description, agreement, rank)
+    outputs = results.layout
+    own = agreement.positions[agreement.senders.index(rank)] if description.gives else ()
+    targets = [outputs.targets[place] for place in results.places]
+    whole = _with_likely_targets(whole, rank, targets) if agreement.treespec else whole
+
     # Python numbers travel in the handshake, and all other leaves as the payload.
     numbers = [index for index, leaf in enumerate(whole.leaves) if stays_in_python(leaf)]
     payload = sorted(set(range(len(whole.leaves))) - set(numbers))
-    call = replace(whole, leaves=tuple(whole.leaves[index] for index in payload))
-    positions = agreement.positions[agreement.senders.index(rank)] if description.gives else ()
-    reads = [positions[index] for index in payload if positions]
-    writes = [results.places[index] for index in payload if results.places]
-    outputs = results.layout
-    sources, targets = [invocation.specs[i] for i in reads], [outputs.targets[i] for i in writes]
+    refusal = None
+    if description.algorithm != "auto":
+        refusal = f"the algorithm '{description.algorithm}' was asked for"
+    elif wanted == "emulated" or not may_be_native:
+        refusal = "another rank declined"
+    off_host = [] if refusal else [i for i in payload if _is_off_host(whole.leaves[i])]
+    devices = DeviceRoutes(link, transport, backends, whole, off_host)
+    on_devices = [index for route in devices.routes for index in route.leaves]
+    on_host = sorted(set(payload) - set(on_devices))
 
-    if wanted != "auto":
-        native: LinkRunner | Declined = Declined(f"the algorithm '{wanted}' was asked for")
-    elif agreement.request.route == "emulated" or not may_be_native:
-        native = Declined("another rank declined")
-    else:
-        native = _ask_link(communicator, call, bool(numbers), targets)
-    route, reason = _route(agreement.request.route, call, native)
-    planned, crossing = RankPlan(None, spans[rank].start), 0
-    read: Callable[[Invocation], Sequence[Tensor]]
-    if isinstance(native, Declined):
-        eager, crossing = EagerProtocol(call, rank, spans), host_bytes(sources + targets)
-        algorithm: Algorithm
-        if eager.fits and (wanted in ("auto", "eager") or not payload):
-            name, algorithm = "eager", eager.run
-            planned = RankPlan(None, eager.end, None if invocation.options.explain else eager.pack)
+    call = replace(whole, leaves=tuple(whole.leaves[index] for index in on_host))
+    reads, kept = ([own[index] for index in part if own] for part in (on_host, on_devices))
+    writes = [results.places[index] for index in on_host if targets]
+    instructions = Instructions(backends, len(reads + kept), outputs.targets)
+    planned, names = RankPlan(None, spans[rank].start), []
+    read: Callable[[Invocation], Sequence[Tensor]] = partial(_tensors_at, reads)
+    refusal = refusal or "; ".join(dict.fromkeys(devices.declined.values()))
+    refusal = refusal or "some leaves stay on devices" * bool(on_devices)
+    sources, host_targets = (
+        [invocation.specs[i] for i in reads],
+        [outputs.targets[i] for i in writes],
+    )
+    native = Declined(refusal) if refusal else _ask_link(link, call, host_targets)
+    route, reason = _route(wanted, call, native, bool(on_devices))
+    if on_host or not (numbers or on_devices):
+        crossing = 0
+        if isinstance(native, Declined):
+            eager, crossing = EagerProtocol(call, rank, spans), host_bytes(sources + host_targets)
+            algorithm: Algorithm
+            if eager.fits and (description.algorithm in ("auto", "eager") or not on_host):
+                name, algorithm = "eager", eager.run
+                pack = None if invocation.options.explain else eager.pack
+                planned = RankPlan(None, eager.end, pack)
+            else:
+                name, algorithm = streamed(link, call, description.algorithm)
+            move = partial(_through_host, Allocation(backends, host_targets), algorithm)
+            # The eager protocol copies its payload before anything is written.
+            read = _Staging(results, call, rank, sources, reads, name == "eager").read
         else:
-            name, algorithm = streamed(link, call, wanted)
-        move = partial(_through_host, Allocation(backends, targets), algorithm)
-        # The eager protocol copies its payload before anything is written.
-        read = _Staging(results, call, rank, sources, reads, name == "eager").read
-    else:
-        name, move = communicator.transport, partial(_on_link, native, len(writes))
-        planned = planned._replace(native=True)
-        read = lambda its: [its.tensors[i] for i in reads]  # noqa: E731
-
-    instructions = Instructions(backends, len(reads), outputs.targets)
-    if payload or not numbers:
-        step = Step(whole.operation, communicator.transport, f"{name}, {_summary(call)}", crossing)
-        instructions.add(
-            step, move, instructions.sources, [instructions.results[i] for i in writes]
-        )
+            name, move = transport, partial(on_link, native, len(writes))
+            planned = planned._replace(routes=b"host")
+        names.append(name)
+        step = Step(whole.operation, transport, f"{name}, {summary(call.leaves)}", crossing)
+        slots = instructions.sources[: len(reads)], [instructions.results[i] for i in writes]
+        instructions.add(step, move, *slots)
+        if crossing and wanted == "auto" and not invocation.options.explain:
+            communicator.note_staging(whole.operation, crossing, reason)
+    if on_devices:
+        given = zip(instructions.sources[len(reads) :], (invocation.specs[i] for i in kept))
+        got = zip((instructions.results[place] for place in results.places), targets)
+        devices.write(instructions, dict(zip(on_devices, given)), dict(enumerate(got)))
+        names += [route.algorithm for route in devices.routes]
+        routes = repr([route[:2] for route in devices.routes]).encode()
+        planned, read = planned._replace(routes=planned.routes + routes), partial(_then, read, kept)
     if numbers:
         places = [results.places[index] for index in numbers if results.places]
-        step = Step(whole.operation, communicator.transport, "eager, Python numbers")
+        step = Step(whole.operation, transport, "eager, Python numbers")
         instructions.add(
             step, _numbers(results, places), (), [instructions.results[i] for i in places]
         )
@@ -99,9 +123,11 @@ def plan_call(
     if agreement.differentiable and results.places and invocation.options.recorded is None:
         gradients = RankGradients(communicator, agreement, results, invocation, description.gives)
         backward, checks = gradients.backward, [gradients.check, *checks]
-    owners = {device.backend for leaf in call.leaves for device in leaf.devices} - {PYTHON.backend}
-    how = owners.pop() if len(owners) == 1 else None, communicator.transport, reason
-    explanation = Explanation(whole.operation, route, *how, instructions.steps, name)
+    owners = {device.backend for leaf in set(whole.leaves) for device in leaf.devices}
+    owners.discard(PYTHON.backend)
+    how = owners.pop() if len(owners) == 1 else None, transport, reason, instructions.steps
+    name = "+".join(dict.fromkeys(names)) or "eager"
+    explanation = Explanation(whole.operation, route, *how, name)
     passed = sum(spec.nbytes for spec in outputs.sources)
     received = sum(_received(whole, leaf, rank) for leaf in whole.leaves) if results.places else 0
     plan = Plan(
@@ -128,30 +154,56 @@ def _results(
     return Results(invocation, description, agreement.treespec, arriving, agreement.weak, in_place)
 
 
-def _ask_link(
-    communicator: Communicator, call: Call, has_numbers: bool, targets: Sequence[TensorSpec]
-) -> LinkRunner | Declined:
-    if not call.leaves or call.weighted or has_numbers:
-        return Declined("the call has weights, Python numbers or no tensors")
+def _with_likely_targets(call: Call, rank: int, targets: Sequence[TensorSpec]) -> Call:
+    """A rank that gives nothing names one device for a whole tree, and the root names none.
+
+    So take the root's results to lie as its leaves do, and host leaves to stay on the host.
+    """
+    if row_of(call).senders != "one" or not any(map(_is_off_host, call.leaves)):
+        return call
+
+    @cache
+    def likely(leaf: Leaf, own: Device) -> Leaf:
+        home, devices = leaf.sources[0].device, [spec.device for spec in leaf.targets]
+        if home.on_host:
+            devices = [to if to.on_host else home for to in devices]
+            devices[rank] = own
+        devices[call.root] = home
+        moved = (spec._replace(device=to) for spec, to in zip(leaf.targets, devices))
+        return leaf._replace(targets=tuple(moved))
+
+    leaves = (likely(leaf, own.device) for leaf, own in zip(call.leaves, targets))
+    return replace(call, leaves=tuple(leaves))
+
+
+def _is_off_host(leaf: Leaf) -> bool:
+    return not all(spec.device.on_host for spec in leaf.sources)
+
+
+def _ask_link(link: Link, call: Call, targets: Sequence[TensorSpec]) -> LinkRunner | Declined:
+    """For leaves that start in host memory, which go by the link's own collective all or none."""
+    if not call.leaves or call.weighted:
+        return Declined("the call has weights, or no tensors")
     for leaf in set(call.leaves):
-        if PYTHON in leaf.devices or any(spec.dtype != leaf.dtype for spec in leaf.sources):
+        if PYTHON in leaf.devices or needs_cast(leaf):
             return Declined("the call needs a cast")
         inexact = kind_of(leaf.dtype) in (Kind.FLOAT, Kind.COMPLEX) and leaf.op in ROUNDING
         if inexact and call.deterministic:
             return Declined("deterministic=True was passed")
     for leaf, target in zip(call.leaves, targets):
-        position = call.receivers.index(communicator.link.rank)
-        if str(leaf.targets[position].device) != str(target.device):
+        if str(leaf.targets[call.receivers.index(link.rank)].device) != str(target.device):
             return Declined("a result lands on another device")
-    return communicator.link.prepare(call)
+    return link.prepare(call)
 
 
-def _route(wanted: str, call: Call, native: LinkRunner | Declined) -> tuple[str, str]:
-    """The route that the call takes, and why."""
+def _route(
+    wanted: str, call: Call, native: LinkRunner | Declined, some_on_devices: bool
+) -> tuple[str, str]:
+    """The route, and why. `call` has the leaves that did not stay on devices."""
     if wanted == "emulated":
         return wanted, "route='emulated' was passed"
     if not isinstance(native, Declined):
-        return "native", "the transport has a collective of its own"
+        return "native", _OWN
     devices = {device for leaf in call.leaves for device in leaf.devices} - {PYTHON}
     backends = sorted({device.backend for device in devices})
     if len(backends) > 1:
@@ -159,7 +211,7 @@ def _route(wanted: str, call: Call, native: LinkRunner | Declined) -> tuple[str,
     elif not all(device.on_host for device in devices) and call.members > 1:
         reason = f"the transport declined to keep the data on its devices: {native.reason}"
     else:
-        return "native", "the ranks' tensors are in host memory"
+        return "native", _OWN if some_on_devices else "the ranks' tensors are in host memory"
     if wanted == "native":
         raise RouteError(f"route='native' was passed, but {reason}.")
     return "emulated", reason
@@ -224,13 +276,14 @@ def _through_host(
     return list(map(operator.call, map(itemgetter(1), slots)))
 
 
-def _on_link(
-    runner: LinkRunner, count: int, tensors: Sequence[Tensor], out: Out, invocation: Invocation
+def _tensors_at(places: list[int], invocation: Invocation) -> list[Tensor]:
+    return [invocation.tensors[place] for place in places]
+
+
+def _then(
+    read: Callable[[Invocation], Sequence[Tensor]], places: list[int], invocation: Invocation
 ) -> list[Tensor]:
-    results = list(runner(tensors, out or [None] * count, invocation.timeout))
-    if len(results) != count:
-        raise PluginError(f"the link gave {len(results)} results for {count}.")
-    return results
+    return [*read(invocation), *_tensors_at(places, invocation)]
 
 
 def _numbers(results: Results, places: list[int]) -> Run:
@@ -239,13 +292,6 @@ def _numbers(results: Results, places: list[int]) -> Run:
         return list(map(results.number, invocation.numbers, places))
 
     return run
-
-
-def _summary(call: Call) -> str:
-    if len(call.leaves) != 1:
-        return f"{len(call.leaves)} leaves"
-    leaf = call.leaf
-    return f"{leaf.op or ''} {leaf.dtype}{list(leaf.sources[0].shape)}".strip()
 
 
 def _sizes(call: Call, rank: int, results: Results, invocation: Invocation) -> Tree:

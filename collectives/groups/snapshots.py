@@ -5,7 +5,7 @@ from collections.abc import Callable
 from collectives.core.errors import ArgumentError
 from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.numbers import NUMBER_DTYPES
-from collectives.core.specs import Tree
+from collectives.core.specs import Device, Tree
 from collectives.plugins.registry import registry
 from collectives.runtime.invocation import NOTHING, CallOptions, Described, describe_one
 
@@ -16,10 +16,12 @@ class Snapshot:
     def __init__(self, x: Tree, out: Tree) -> None:
         self._out = out
         self.x, (tensors, specs, self._forest, _) = _copy(x)
-        self.out, described = (self.x, (tensors,)) if out is x else _copy(out)
+        self.out, described = (self.x, (tensors, specs)) if out is x else _copy(out)
         if not NUMBER_DTYPES.keys().isdisjoint(map(type, described[0])):
             self.out = out  # numbers are replaced in the caller's own containers
             self.x = out if out is x else self.x
+        self.tensors = [*tensors, *described[0]]
+        self._devices = {spec.device for spec in (*specs, *described[1])}
         backends = registry.catalog.backends
         watches = (backends[spec.device.backend].watch(each) for each, spec in zip(tensors, specs))
         self._watches = [(leaf, written) for leaf, written in enumerate(watches) if written]
@@ -40,7 +42,8 @@ class Snapshot:
         With `check`, so does a write to `x` before that turn.
         """
         try:
-            outcome: CallOptions | Exception = parse()
+            outcome: CallOptions | Exception = (options := parse())
+            self._devices |= {options.device} if options.device else set()
         except Exception as error:
             raise_if_interrupt(error)
             outcome = error
@@ -53,6 +56,10 @@ class Snapshot:
             return outcome
 
         return later
+
+    def accelerators(self, default: Device) -> set[Device]:
+        """Those that the call, once it is `parsed`, may work on."""
+        return {device for device in (*self._devices, default) if not device.on_host}
 
     def finish(self, result: Tree) -> Tree:
         """What the caller gets, once the call has run on `x` and `out`."""

@@ -5,13 +5,15 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import TypeVar, cast
 from weakref import WeakValueDictionary
 
 from collectives.core.errors import CollectiveError, PeerError, UnsupportedError, add_context
+from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Tree
-from collectives.groups.futures import CallFuture
+from collectives.groups.futures import CallFuture, LaunchedFuture
 from collectives.groups.hangs.recorder import Entry, Recorder
 from collectives.plugins.registry import registry
 from collectives.transports.scheduler import Scheduler
@@ -75,6 +77,8 @@ class WorkQueues:
         """Wait for the calls that were submitted so far."""
         for each in self._all():
             each.catch_up()
+        if isinstance(last := self.collectives.last, LaunchedFuture):
+            wait([last])
         wait([future for future in list(self.unheard) if chosen(future)])
 
     def take_errors(self) -> list[BaseException]:
@@ -137,21 +141,41 @@ class WorkQueue:
         """Have the work done in the background."""
         as_caller, self.patience = _as_caller(), _SHORT_PATIENCE
         future = CallFuture(self, entry)
-
-        def job() -> object:
-            try:
-                return as_caller(work)
-            except CollectiveError as error:
-                if not str(error).startswith(f"{entry[1]}: "):  # as that of a call it waited for
-                    add_context(error, entry[1])
-                raise
-
+        if isinstance(last := self.last, LaunchedFuture):
+            wait([last])
         try:
             self._queues.unheard[future] = None
-            self._enqueue(job, future)
+            self._enqueue(partial(_named, entry, partial(as_caller, work)), future)
         except BaseException:  # an interrupt: nobody may wait for a call that was never queued
             self._queues.unheard.pop(future, None)
             raise
+        return future
+
+    def launch(
+        self,
+        entry: Entry,
+        work: Callable[[], object],
+        overlap: AbstractContextManager[Callable[[], None]],
+    ) -> Future[Tree]:
+        """Do the work on this thread, in the context that `Link.overlap` gave."""
+        if isinstance(self.last, LaunchedFuture):
+            self.last = None  # the new future stands for it too
+        with overlap as join:
+            future = LaunchedFuture(self, entry)
+            try:
+                future.set_result(self.run(entry, _named, entry, work))
+            except Exception as error:
+                raise_if_interrupt(error)
+                future.set_exception(error)
+                self._queues.unheard[future] = None
+
+        def on_look() -> None:
+            join()
+            if self.last is future:
+                self.last = None
+
+        future.call_on_look(on_look)
+        self.last = future
         return future
 
     def finished(self, result: Tree) -> Future[Tree]:
@@ -240,6 +264,15 @@ class WorkQueue:
         with self._lock:
             if self.last is future:
                 self.last = None
+
+
+def _named(entry: Entry, work: Callable[[], object]) -> object:
+    try:
+        return work()
+    except CollectiveError as error:
+        if not str(error).startswith(f"{entry[1]}: "):  # as that of a call it waited for
+            add_context(error, entry[1])
+        raise
 
 
 def _as_caller() -> Callable[[Callable[[], object]], object]:

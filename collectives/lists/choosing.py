@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from collectives.core.call import Call, Leaf
+from collectives.core.call import Call, Leaf, after_cast, needs_cast
 from collectives.core.dtypes import Kind, kind_of
 from collectives.core.errors import PluginError, RouteError, UnsupportedError
 from collectives.core.numbers import PYTHON
@@ -140,11 +140,3 @@ def _needs(call: Call, leaf: Leaf) -> Iterator[tuple[str, str]]:
 
 def backends_of(leaf: Leaf) -> list[str]:
     return list(dict.fromkeys(device.backend for device in leaf.devices))
-
-
-def needs_cast(leaf: Leaf) -> bool:
-    return any(source.dtype != leaf.dtype for source in leaf.sources)
-
-
-def after_cast(leaf: Leaf) -> Leaf:
-    return leaf._replace(sources=tuple(each._replace(dtype=leaf.dtype) for each in leaf.sources))

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from collectives.core.call import Call, Leaf, row_of
+from collectives.core.call import Call, Leaf, needs_cast, row_of
 from collectives.core.dtypes import Array, DType, Kind, accumulator, kind_of
 from collectives.core.numbers import PYTHON
 from collectives.core.reductions import ROUNDING, ReduceOp
@@ -17,7 +17,7 @@ from collectives.core.weights import Weights
 from collectives.engines.host.engine import delivery, host_bytes, program_for
 from collectives.engines.host.pool import array_maker
 from collectives.engines.host.staging import Out, Reader, cast
-from collectives.lists.choosing import Choice, Chooser, needs_cast
+from collectives.lists.choosing import Choice, Chooser
 from collectives.lists.steps import StepWriter, Wire, all_reads, all_writes, summary
 from collectives.plugins.local import Local
 from collectives.runtime.invocation import Invocation

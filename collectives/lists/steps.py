@@ -1,27 +1,24 @@
 """Turns leaves whose engines are chosen into the steps of a plan."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from collectives.core.call import Call, Leaf
+from collectives.core.call import Call, Leaf, after_cast, needs_cast
 from collectives.core.errors import PluginError
 from collectives.core.numbers import PYTHON, number_result, stays_in_python
 from collectives.core.specs import Tensor
 from collectives.engines.device import DeviceEngine, bytes_to_and_from_host
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Out
-from collectives.lists.choosing import Choice, Chooser, after_cast, narrowed, needs_cast
+from collectives.lists.choosing import Choice, Chooser, narrowed
 from collectives.plugins.engine import Declined, Engine, Runner
 from collectives.plugins.local import Local
-from collectives.runtime.buckets import Bucket, batches
+from collectives.runtime.buckets import Bucket, in_buckets
 from collectives.runtime.invocation import Invocation
 from collectives.runtime.plan import Instructions, Run, Step
 
 Key = TypeVar("Key", bound=Hashable)
-
-SMALL_LEAF = 256 << 10  # a larger one is not worth copying into a bucket
-BUCKET_BYTES = 8 << 20
-BUCKET_LEAVES = 256  # what a compiler takes in a reasonable time
 
 
 class Wire(NamedTuple):
@@ -105,10 +102,9 @@ class StepWriter:
             runner = engine.prepare(narrowed(call, [wire.leaf for wire in wires]))
             if not isinstance(runner, Declined):
                 return self._engine(engine, runner, call, wires)
-        for key, group in grouped(wires, _bucket_key).items():
-            for bucket in _buckets(group) if key and local else [group]:
-                if not (key and local and self._bucket(engine, local, call, bucket)):
-                    alone += bucket
+        for bucket in in_buckets(wires, attrgetter("leaf")):
+            if not (local and self._bucket(engine, local, call, bucket)):
+                alone += bucket
         for wire in alone:
             self._engine(engine, runners[wire.leaf], call, [wire])  # type: ignore[arg-type]
         return None
@@ -190,23 +186,3 @@ def _on_engine(engine: Engine, runner: Runner, weighted: bool, count: int) -> Ru
         return results
 
     return run
-
-
-def _nbytes(leaf: Leaf) -> int:
-    return max(spec.nbytes for spec in leaf.sources + leaf.targets)
-
-
-def _buckets(wires: Sequence[Wire]) -> list[list[Wire]]:
-    widest_first = sorted(wires, key=lambda wire: -wire.leaf.dtype.itemsize)
-    return batches(
-        widest_first, lambda w: _nbytes(w.leaf), most_bytes=BUCKET_BYTES, most_items=BUCKET_LEAVES
-    )
-
-
-def _bucket_key(leaf: Leaf) -> Hashable:
-    """Equal for leaves that may share a bucket, and None for one that travels alone."""
-    unusual = any(spec.traced or spec.device.spread for spec in leaf.sources + leaf.targets)
-    if unusual or needs_cast(leaf) or not 0 < _nbytes(leaf) < SMALL_LEAF:
-        return None
-    devices = tuple(spec.device for spec in leaf.sources + leaf.targets)
-    return devices, leaf.op, leaf.op and leaf.dtype

@@ -1,7 +1,7 @@
 """`Backend`: the adapter for one framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,10 +18,14 @@ Container: TypeAlias = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 
 
 class Memory(NamedTuple):
-    """Where a tensor lies on its device: its first element's address, and its strides in bytes."""
+    """Where a tensor lies on its device: its first element's address, and its strides in bytes.
+
+    A device whose memory has no addresses names a `buffer`, within which `address` counts.
+    """
 
     address: int
     strides: tuple[int, ...]
+    buffer: Hashable = None
 
 
 class DirectAccess(NamedTuple):

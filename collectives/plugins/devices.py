@@ -37,10 +37,13 @@ def parse_device(value: object) -> Device:
             _load(value.backend, str(value))
         return value
     if isinstance(value, str):
-        return _named(value, registry.catalog)
+        device, is_short = _named(value, registry.catalog)
+        owner = registry.catalog.backends[device.backend]
+        # The framework's current device, which may change.
+        return (is_short and owner.parse_device(value.strip().lower())) or device
     for backend in registry.wake().backends.values():
-        if device := backend.parse_device(value):
-            return device
+        if own := backend.parse_device(value):
+            return own
     raise UnsupportedError(
         f"{value!r} is not a device. Pass a name such as 'numpy', 'torch:cpu' or 'jax:cpu:0', or "
         "a framework's device object."
@@ -61,7 +64,8 @@ def parse_devices(values: object) -> tuple[Device, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _named(text: str, valid_for: Catalog) -> Device:
+def _named(text: str, valid_for: Catalog) -> tuple[Device, bool]:
+    """The device, and whether the name gives only the kind of an accelerator."""
     name = text.strip().lower()
     backend = name.partition(":")[0]
     owner = _load(backend, text).backends[backend]
@@ -69,12 +73,12 @@ def _named(text: str, valid_for: Catalog) -> Device:
     # A name that stops short, such as "jax:cpu", means the first device that it begins.
     for device in known:
         if str(device) == name:
-            return device
+            return device, False
     for device in known:
         if str(device).startswith(f"{name}:") or f"{device}:0" == name:
-            return device
+            return device, not device.on_host and name == f"{backend}:{device.kind}"
     if alias := owner.parse_device(name):
-        return alias
+        return alias, False
     raise ArgumentError(f"there is no device {text!r}. {backend} has {_listed(known)}.")
 
 

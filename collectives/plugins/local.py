@@ -65,6 +65,17 @@ class Local(ABC):
         """Whether casts and arithmetic work on `dtype`. Copies must work on all."""
         return True
 
+    def rounds_as_the_host(self, dtype: DType) -> bool:
+        """Whether `fold`, `divide` and `*` give IEEE's bits, with subnormals, and fuse nothing.
+
+        Ranks then keep `deterministic=True` on the devices, and need `with_quiet_nans`.
+        """
+        return False
+
+    def with_quiet_nans(self, tensor: Tensor) -> Tensor:
+        """The same floats, with the positive quiet NaN in place of every other."""
+        raise NotImplementedError("a Local that rounds as the host must define with_quiet_nans")
+
     def compile(self, function: Function) -> Function:
         """A faster form of a pure function of numbers and of tensors on one device."""
         return function

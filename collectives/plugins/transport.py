@@ -1,7 +1,8 @@
 """`Transport`, a way to link ranks, and `Link`, one rank's end of a group on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ import numpy as np
 from collectives.core.call import Call
 from collectives.core.dtypes import Array
 from collectives.core.errors import PeerError, UnsupportedError
-from collectives.core.specs import Tensor
+from collectives.core.specs import Device, Tensor
 from collectives.plugins.bruck import share_in_log_rounds
 from collectives.plugins.engine import Declined
 
@@ -140,13 +141,35 @@ class Link(ABC):
 
         `call` describes all ranks as members. It has no weights, casts or Python numbers, and
         needs no order of summation. The answer is cached, and is used only if no rank declines, so
-        do not communicate here.
+        do not communicate here. Leaves on accelerators are offered one by one, or in buckets.
 
         The runner gets this rank's tensor for each leaf (none if it gives nothing), and for each
         of its results a tensor that it may write and return, or None. Such a tensor may be strided.
         It overlaps no input, or is that leaf's input in `all_reduce`, `reduce` or `broadcast`.
         """
         return Declined("it has no collectives of its own")
+
+    def overlap(
+        self, tensors: Sequence[Tensor], devices: Collection[Device]
+    ) -> AbstractContextManager[Callable[[], None]] | None:
+        """For a link whose collectives are queued on devices, and so must be queued in order.
+
+        A non-blocking call that has these tensors and accelerators is made in the context, on the
+        calling thread. It yields a function that has the current streams wait for that call and
+        for all such calls before it. With None, the call is made on another thread.
+        """
+        return None
+
+    def device_channel(
+        self, src: int, dst: int, device: Device | None, timeout: float | None
+    ) -> Callable[[Tensor], None] | None:
+        """On a transport that is `on_devices`: a way for a message's tensors that avoids the host.
+
+        Both ends call this, in the order of their messages, with the device on which they have or
+        want the tensors; None for the host. Both get None, or a function that sends (at `src`) or
+        fills (at `dst`) one tensor, and returns when that is done.
+        """
+        return None
 
     def open_side_channel(
         self, deliver: Callable[[bytes], None], timeout: float | None

@@ -6,14 +6,14 @@ and `Bucket` tensors on a device.
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from math import inf, prod
 from typing import TypeVar
 
 import numpy as np
 
-from collectives.core.call import Call, Leaf, row_of
+from collectives.core.call import Call, Leaf, needs_cast, row_of
 from collectives.core.dtypes import Array
 from collectives.core.rules import piece_shape
 from collectives.core.specs import Device, Tensor, TensorSpec
@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 BYTE = np.dtype(np.uint8)
 SMALL_ARRAY = 64 << 10  # from here on, a message of its own costs less than a copy
+SMALL_LEAF = 256 << 10  # on a device, a larger one is not worth copying into a bucket
+BUCKET_BYTES = 8 << 20
+BUCKET_LEAVES = 256  # what a compiler takes in a reasonable time
 ALIGNMENT = 16  # the widest element
 _HOST = Device("numpy")
 
@@ -101,6 +104,36 @@ def _copy(target: Array, source: Array) -> None:
         whole_arrays(target.dtype, target.shape, None, 1, False).run([source], [target])
 
 
+def in_buckets(items: Sequence[T], leaf_of: Callable[[T], Leaf]) -> list[list[T]]:
+    """The items whose leaves may share a `Bucket`, in its order; and then each other one alone."""
+    key, size = cache(_bucket_key), cache(_nbytes)
+    small = sorted(
+        (item for item in items if key(leaf_of(item))),
+        key=lambda item: -leaf_of(item).dtype.itemsize,
+    )
+    shared = batches(
+        small,
+        lambda item: size(leaf_of(item)),
+        most_bytes=BUCKET_BYTES,
+        most_items=BUCKET_LEAVES,
+        key=lambda item: key(leaf_of(item)),
+    )
+    return shared + [[item] for item in items if not key(leaf_of(item))]
+
+
+def _nbytes(leaf: Leaf) -> int:
+    return max(spec.nbytes for spec in leaf.sources + leaf.targets)
+
+
+def _bucket_key(leaf: Leaf) -> Hashable:
+    """Equal for leaves that may share a bucket, and None for one that travels alone."""
+    unusual = any(spec.traced or spec.device.spread for spec in leaf.sources + leaf.targets)
+    if unusual or needs_cast(leaf) or not 0 < _nbytes(leaf) < SMALL_LEAF:
+        return None
+    devices = tuple(spec.device for spec in leaf.sources + leaf.targets)
+    return devices, leaf.op, leaf.op and leaf.dtype
+
+
 class Bucket:
     """Leaves of the same devices, packed into one tensor for each member by the backend's copies.
 
@@ -130,16 +163,16 @@ class Bucket:
             concat_dim=0 if self._row.combine == "join" else None,
         )
         self.call = replace(call, leaves=(leaf,))
-        self._packers = [local.compile(partial(self._pack, i, segments)) for i in range(len(sizes))]
-        self._unpackers: list[Callable[[Tensor], list[Tensor]]] = [
+        self.packers = [local.compile(partial(self._pack, i, segments)) for i in range(len(sizes))]
+        self.unpackers: list[Callable[[Tensor], list[Tensor]]] = [
             local.compile(partial(self._unpack, receiver)) for receiver in call.receivers
         ]
 
     def pack(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [pack(tensors[i :: len(self._packers)]) for i, pack in enumerate(self._packers)]
+        return [pack(tensors[i :: len(self.packers)]) for i, pack in enumerate(self.packers)]
 
     def unpack(self, buckets: Sequence[Tensor]) -> list[Tensor]:
-        columns = [unpack(bucket) for unpack, bucket in zip(self._unpackers, buckets)]
+        columns = [unpack(bucket) for unpack, bucket in zip(self.unpackers, buckets)]
         return [tensor for row in zip(*columns) for tensor in row]
 
     def _flat(self, like: TensorSpec, length: int) -> TensorSpec:

@@ -175,6 +175,8 @@ class Invocation:
     timeout: float | None = None
     frames: Sequence[Array] = ()
     """Every rank's frame of the handshake, which holds the payload if that is small."""
+    staged = 0
+    """Of a message: the bytes that crossed between a device and the host."""
     numbers: Sequence[Any] = ()
     """The results that the handshake worked out from the ranks' inline scalars."""
 

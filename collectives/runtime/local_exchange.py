@@ -17,17 +17,17 @@ class LocalExchange:
     """Its pieces index one list of host arrays: this rank's sources, its targets, then scratch.
 
     Sources and targets are listed exchange by exchange. Scratch arrays take the terms that other
-    ranks send for a reduction; any other piece is received straight into a target. Two ranks list
-    the pieces between them in the same order.
+    ranks send for a reduction; any other piece is received straight into a target, if that may be
+    done `in_place`. Two ranks list the pieces between them in the same order.
     """
 
-    def __init__(self, exchanges: Sequence[Exchange], rank: int) -> None:
+    def __init__(self, exchanges: Sequence[Exchange], rank: int, in_place: bool = True) -> None:
         self.arrays: list[tuple[Shape, DType]] = []
         self.sends: dict[int, list[Piece]] = defaultdict(list)
         self.receives: dict[int, list[Piece]] = defaultdict(list)
         self.copies: list[Exchange] = []
         """What is left to do once all has arrived: copies and reductions within this rank."""
-        self._rank = rank
+        self._rank, self._in_place = rank, in_place
         sources = [self._number(each.sources, each.source_ranks, each.dtype) for each in exchanges]
         targets = [self._number(each.targets, each.target_ranks, each.dtype) for each in exchanges]
         self._scratch = len(self.arrays)
@@ -57,7 +57,7 @@ class LocalExchange:
                 for peer in peers:
                     self.sends[peer].append(sources[-1])
             elif receiving:
-                if len(transfer.sources) == 1:
+                if len(transfer.sources) == 1 and self._in_place:
                     sources.append(targets.pop())
                 else:
                     sources.append(Piece(len(self.arrays), whole(extents(box))))

@@ -54,7 +54,7 @@ def region_of(backend: Backend, tensor: Tensor, spec: TensorSpec) -> Region | No
     memory = backend.memory(tensor)
     if memory is None:
         return Region(id(tensor), 1, 2, 1, (), (), 1)
-    address, strides = memory
+    address, strides = memory[:2]
     shape, itemsize = spec.shape, spec.dtype.itemsize
     if 1 in shape:  # the stride of such a dim means nothing
         strides = tuple(stride for stride, length in zip(strides, shape) if length != 1)
@@ -65,7 +65,7 @@ def region_of(backend: Backend, tensor: Tensor, spec: TensorSpec) -> Region | No
             low += stride * (length - 1)
         else:
             high += stride * (length - 1)
-    space = None if spec.device.on_host else spec.device
+    space = None if spec.device.on_host else (spec.device, memory[2:])
     return Region(space, low, high, address, shape, strides, itemsize)
 
 

@@ -30,7 +30,7 @@ class Assembly:
         if not parts:
             return self._filler(self._spec.shape)
         if parts[0][0] == whole and len(parts[0][1]) == 1:
-            return self._local.copy(self._cut(sources, parts[0][1][0]), self._spec.device)
+            return self._local.copy(cut(self._local, sources, parts[0][1][0]), self._spec.device)
         return self._joined(sources, parts, ())
 
     def _joined(self, sources: Sequence[Tensor], parts: Sequence[Part], outer: Shape) -> Tensor:
@@ -50,18 +50,11 @@ class Assembly:
 
     def _sum(self, sources: Sequence[Tensor], pieces: Sequence[Piece]) -> Tensor:
         local, dtype = self._local, self._spec.dtype
-        terms = [local.move(self._cut(sources, piece), self._spec.device) for piece in pieces]
+        terms = [local.move(cut(local, sources, piece), self._spec.device) for piece in pieces]
         if len(terms) == 1:
             return terms[0]
         wide = [local.cast(term, accumulator(dtype)) for term in terms]
         return local.cast(local.fold(ReduceOp.SUM, wide), dtype)
-
-    def _cut(self, sources: Sequence[Tensor], piece: Piece) -> Tensor:
-        tensor = sources[piece.array]
-        for dim, (start, stop) in enumerate(piece.box):
-            if stop - start != tensor.shape[dim]:
-                tensor = self._local.slice(tensor, dim, start, stop)
-        return tensor
 
     def _filler(self, shape: Shape) -> Tensor:
         local, spec, count = self._local, self._spec._replace(shape=shape), math.prod(shape)
@@ -75,3 +68,11 @@ class Assembly:
         return local.reshape(
             flat if spec.dtype == _BYTE else local.bitcast(flat, spec.dtype), shape
         )
+
+
+def cut(local: Local, tensors: Sequence[Tensor], piece: Piece) -> Tensor:
+    tensor = tensors[piece.array]
+    for dim, (start, stop) in enumerate(piece.box):
+        if stop - start != tensor.shape[dim]:
+            tensor = local.slice(tensor, dim, start, stop)
+    return tensor

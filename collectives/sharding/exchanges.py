@@ -22,9 +22,10 @@ from collectives.runtime.cache import BoundedCache
 from collectives.runtime.invocation import CallOptions, Invocation, describe
 from collectives.runtime.local_exchange import LocalExchange
 from collectives.runtime.outputs import OutputLayout
-from collectives.runtime.plan import Explanation, Plan, Step
+from collectives.runtime.plan import Explanation, Instructions, Plan, Step
 from collectives.runtime.runner import run
 from collectives.sharding.assembly import Assembly, Part
+from collectives.sharding.device_exchange import DeviceExchange, first_accelerator, stays_on
 from collectives.sharding.participants import Participants, errors_reach
 
 # A piece is packed this much at a time, which bounds memory and stays in cache.
@@ -32,6 +33,7 @@ PIECE_BYTES = 1 << 20
 
 _OPTIONS = CallOptions(Request("exchange"))
 _REASON = "pieces go straight from holders to targets"
+_STAGED = "not every rank has its shards of a tensor on one accelerator"
 
 
 class RaggedExchange:
@@ -62,9 +64,11 @@ class RaggedExchange:
         """
         with errors_reach(self._peers):
             invocation = Invocation(_OPTIONS, describe(tensors, "shard {}".format, trees=False))
-            key = invocation.specs, devices, registry.catalog
+        kept = self._kept_on_devices(invocation.specs, devices, title, needs)
+        with errors_reach(self._peers):
+            key = invocation.specs, devices, kept, registry.catalog
             if (plan := self._plans.get(key)) is None:
-                self._plans.put(key, plan := self._plan(invocation.specs, devices))
+                self._plans.put(key, plan := self._plan(invocation.specs, devices, kept))
         plan.bind(invocation)
         invocation.direct, invocation.title = out, (title, needs)
         if plan.backward and self._peers:
@@ -72,7 +76,20 @@ class RaggedExchange:
         results: list[Tensor] = run(plan, invocation)
         return results
 
-    def _plan(self, sources: Specs, devices: Sequence[Device]) -> Plan:
+    def _kept_on_devices(
+        self, sources: Specs, devices: Sequence[Device], title: str, needs: str
+    ) -> tuple[bool, ...]:
+        """For each exchange, whether all ranks can keep it on one accelerator each."""
+        if not (self._peers and self._peers.communicator.on_devices):
+            return (False,) * len(self._exchanges)
+        home = first_accelerator(sources, devices)
+        votes = [
+            stays_on(home, exchange, [sources[i] for i in reads], [devices[i] for i in writes])
+            for exchange, reads, writes in zip(self._exchanges, self._sources, self._targets)
+        ]
+        return self._peers.vote(votes, title, needs)
+
+    def _plan(self, sources: Specs, devices: Sequence[Device], kept: Sequence[bool]) -> Plan:
         backends = registry.catalog.backends
         shapes = [
             (each.targets[position], each.dtype)
@@ -80,15 +97,26 @@ class RaggedExchange:
             for position in _held(each.target_ranks, self._here)
         ]
         targets = tuple(TensorSpec(*shape, device) for shape, device in zip(shapes, devices))
-        work = _Work(backends, self._exchanges, self._here, self._peers, sources, targets)
+        instructions = Instructions(backends, len(sources), targets)
+        for kind in dict.fromkeys(DeviceExchange if each else _Work for each in kept):
+            chosen = [k for k, each in enumerate(kept) if each == (kind is DeviceExchange)]
+            reads = [i for k in chosen for i in self._sources[k]]
+            writes = [i for k in chosen for i in self._targets[k]]
+            specs = tuple(sources[i] for i in reads), tuple(targets[i] for i in writes)
+            work = kind(
+                backends, [self._exchanges[k] for k in chosen], self._here, self._peers, *specs
+            )
+            step = Step("exchange", work.engine, _REASON, work.host_bytes)
+            instructions.add(step, work.run, reads, [instructions.results[i] for i in writes])
+            if self._peers:
+                self._peers.communicator.note_staging("a move", work.host_bytes, _STAGED)
         outputs = OutputLayout(backends, sources, targets, (), len(targets), range(len(targets)))
         mixed = len({spec.device.backend for spec in sources + targets}) > 1
-        how = None, work.engine, _REASON, (Step("exchange", work.engine, _REASON, work.host_bytes),)
-        algorithm = "all_to_all_v" if self._peers else None
-        explanation = Explanation("exchange", "emulated" if mixed else "native", *how, algorithm)
-        return Plan(
-            work.run, outputs, explanation if self._traced else None, self._backward(sources)
-        )
+        steps, algorithm = instructions.steps, "all_to_all_v" if self._peers else None
+        how = None, "+".join(step.engine for step in steps), _REASON, steps, algorithm
+        explanation = Explanation("exchange", "emulated" if mixed else "native", *how)
+        traced = explanation if self._traced else None
+        return Plan(instructions.joined(), outputs, traced, self._backward(sources))
 
     def _backward(self, specs: Specs) -> Backward | None:
         """The same pieces go the other way."""
@@ -128,7 +156,7 @@ class RaggedExchange:
 
 
 class _Work:
-    """The one instruction of an exchange.
+    """The instruction for exchanges whose pieces cross between ranks in host memory.
 
     A target whose pieces are all on devices of its backend here is assembled on its device. The
     others are made in host memory.

@@ -45,6 +45,12 @@ class Participants:
         self._compare(gathered, title, needs)
         return {rank: bytes(each[2:]).decode() for rank, each in zip(self.ranks, gathered)}
 
+    def vote(self, votes: Sequence[bool], title: str, needs: str) -> tuple[bool, ...]:
+        """For each question, whether all ranks say yes. It also compares them, as `agree` does."""
+        gathered = self._gather((_digest(title), _digest(needs), *map(int, votes)))
+        self._compare(gathered, title, needs)
+        return tuple(map(all, zip(*gathered)))[2:]
+
     def exchange(self, part: AllToAllV, arrays: Sequence[Array], title: str, needs: str) -> None:
         """Send and receive this rank's part, after one handshake, which also counts the rounds."""
         communicator, ours = self.communicator, (_digest(title), _digest(needs), part.rounds)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from collectives import as_dtype
+from tests.accelerators.pretend_streams import enqueue_on_all
 
 _NATIVE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
 _AS_BYTES = {"bool", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
@@ -22,8 +23,6 @@ _AVERAGE = 4
 def _memory(tensor):
     """The raw elements, whatever the tensor's lazy signs and its autograd history say."""
     name = as_dtype(tensor.dtype).name
-    if name not in _NATIVE | _AS_BYTES:
-        raise RuntimeError(f"Unconvertible NCCL type {name}")
     if not tensor.numel():
         return np.empty(0, np.uint8)
     raw = np.ctypeslib.as_array(
@@ -37,8 +36,9 @@ def _require(condition, message):
         raise RuntimeError(message)
 
 
-def _check(inputs, outputs, gathered=1, scattered=1):
+def _check(inputs, outputs, gathered=1, scattered=1, op=0):
     """An output is None where the member has none. Shapes are not compared; counts are."""
+    _require(op in range(len(_FOLDS)), "invalid argument")
     _require(inputs, "there are no inputs")
     _require(len(inputs) == len(outputs), "inputs and outputs differ in length")
     _require(len({x.device for x in inputs}) == len(inputs), "a device comes twice")
@@ -46,6 +46,8 @@ def _check(inputs, outputs, gathered=1, scattered=1):
         for tensor in [given] if taken is None else [given, taken]:
             _require(tensor.is_cuda, "a tensor is not on a CUDA device")
             _require(tensor.dtype == inputs[0].dtype, "the dtypes differ")
+            name = as_dtype(tensor.dtype).name
+            _require(name in _NATIVE | _AS_BYTES, f"Unconvertible NCCL type {name}")
             _require(tensor.is_contiguous(), "a tensor is not contiguous")
         _require(given.numel() == inputs[0].numel(), "the inputs differ in size")
         if taken is not None:
@@ -55,7 +57,6 @@ def _check(inputs, outputs, gathered=1, scattered=1):
 
 def _fold(inputs, op):
     """Around the ring from member 1, so not in the reference's order, rounding at each step."""
-    _require(op in range(len(_FOLDS)), "invalid argument")
     terms = list(map(_memory, [*inputs[1:], inputs[0]]))
     dtype, count = terms[0].dtype, len(terms)
     with np.errstate(all="ignore"):
@@ -85,36 +86,44 @@ class PretendNccl:
         _require(self._busy.acquire(blocking=False), "two threads are in NCCL at once")
         try:
             time.sleep(1e-4)  # the real one releases the GIL too
-            getattr(self, f"_{name}")(list(inputs), *arguments)
+            streams = [torch.cuda.current_stream(x.device) for x in inputs if x.is_cuda]
+            work = getattr(self, f"_{name}")(list(inputs), *arguments)
+            next(work)  # the checks
+            enqueue_on_all(streams, lambda: next(work, None))
             self.calls.append(name)
             self.communicators.add(tuple(x.device.index for x in inputs))
         finally:
             self._busy.release()
 
     def _all_reduce(self, inputs, outputs, op):
-        _check(inputs, outputs)
+        _check(inputs, outputs, op=op)
+        yield
         total = _fold(inputs, op)
         for output in outputs:
             _memory(output)[:] = total
 
     def _reduce(self, inputs, output, root, op):
         _require(root in range(len(inputs)), "invalid root")
-        _check(inputs, [output if i == root else None for i in range(len(inputs))])
+        _check(inputs, [output if i == root else None for i in range(len(inputs))], op=op)
+        yield
         _memory(output)[:] = _fold(inputs, op)
 
     def _broadcast(self, inputs, root):
         _require(root in range(len(inputs)), "invalid root")
         _check(inputs, inputs)
+        yield
         for tensor in inputs:
             _memory(tensor)[:] = _memory(inputs[0])  # the root is checked, and then ignored
 
     def _all_gather(self, inputs, outputs):
         _check(inputs, outputs, gathered=len(inputs))
+        yield
         whole = np.concatenate(list(map(_memory, inputs)))
         for output in outputs:
             _memory(output)[:] = whole
 
     def _reduce_scatter(self, inputs, outputs, op):
-        _check(inputs, outputs, scattered=len(inputs))
+        _check(inputs, outputs, scattered=len(inputs), op=op)
+        yield
         for output, block in zip(outputs, np.split(_fold(inputs, op), len(inputs))):
             _memory(output)[:] = block

@@ -5,7 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from collectives import dispatch, emulated, to_device
+from collectives import UnsupportedError, device_of, dispatch, emulated, to_device
+from collectives.runtime.overlap import overlapping, region_of
+from collectives_torch import host
+from collectives_torch.backend import TorchBackend
+from tests.accelerators.pretend_streams import Event
 from tests.plugins.kit import OPERATIONS_ONLY, assert_conforms
 from tests.support.accelerator import Accelerator
 
@@ -66,6 +70,41 @@ def test_queued_uploads_each_keep_their_own_values(gpu):
         torch.cuda._sleep(200_000_000)
         uploads = [(source.fill(value), to_device(source, gpu))[1] for value in range(8)]
         assert [x.cpu().unique().tolist() for x in uploads] == [[value] for value in range(8)]
+
+
+def test_a_kind_of_device_means_the_current_one(gpus):
+    for gpu in gpus:
+        with torch.cuda.device(gpu.removeprefix("torch:")):
+            for name in "torch:cuda", " Torch:CUDA", torch.device("cuda"):
+                assert str(device_of(to_device(np.ones(1), name))) == gpu
+
+
+def test_staging_is_refused_while_a_graph_is_captured(pretend):
+    x, pretend.capturing = to_device(np.ones(2), GPUS[0]), True
+    for tensor, device in (x, "numpy"), (np.ones(2), GPUS[0]):
+        with pytest.raises(UnsupportedError, match="CUDA graph"):
+            to_device(tensor, device)
+
+
+def test_the_stand_in_notices_a_download_that_is_not_waited_for(pretend, monkeypatch):
+    x = to_device(np.float32([1, 2]), GPUS[1]) * 3
+    monkeypatch.setattr(Event, "synchronize", lambda event: None)
+    assert to_device(x, "numpy").tolist() != [3, 6]
+
+
+def test_pointers_are_not_addresses_on_other_devices(pretend, monkeypatch):
+    """As on MPS, where buffers' handles lie close together whatever their sizes."""
+    backend, tensors = TorchBackend(), [torch.zeros(64) for _ in range(2)]
+    for tensor in tensors:
+        tensor.untyped_storage().pretend_device = torch.device("mps", 0)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: 4096)
+    a, b = tensors
+    views = a, b, a[:32], a[32:]
+    regions = [region_of(backend, x, backend.describe(x)) for x in views]
+    assert list(overlapping(regions, 4)) == [(0, 2), (0, 3)]
+    assert backend.writable_view(a) is None
+    with pytest.raises(UnsupportedError, match="cannot read memory on mps"):
+        host.view(a)
 
 
 def test_transfers_are_pinned_and_queued_on_the_current_streams(pretend):

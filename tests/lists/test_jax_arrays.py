@@ -11,6 +11,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import collectives
 from collectives import CollectiveError, Dispatcher, device_of, dispatch, to_device
 from collectives_jax import backend
 from tests.support.members import assert_bits, assert_results, members
@@ -148,3 +149,24 @@ def test_a_result_that_a_sharding_cannot_hold_is_refused_before_any_write(spread
     with pytest.raises(CollectiveError, match=r"member 1 at \['odd'\]: .*cannot be laid out"):
         dispatch.broadcast(tree, ["numpy", spread[0].sharding], out=[out, None])
     assert not out["fits"].any()
+
+
+def whole_on_each(kind):
+    devices = jax.devices()
+    if kind == "pinned_host":
+        return jax.sharding.SingleDeviceSharding(devices[1], memory_kind=kind)
+    return jax.NamedSharding(jax.sharding.Mesh(devices, "d"), jax.P())
+
+
+@pytest.mark.parametrize("kind", ["replicated", "pinned_host"])
+@pytest.mark.parametrize("operation", ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_an_array_that_is_whole_on_each_device_is_one_member(kind, operation, mixed):
+    sharding, values = whole_on_each(kind), [np.float32([1, 2, 3]) * 10**i for i in range(2)]
+    members = [jax.device_put(x, sharding) for x in values]
+    members[1] = values[1] if mixed else members[1]
+    expected = getattr(dispatch, operation)(values)
+    on_ranks = collectives.launch(lambda w: getattr(w, operation)(members[w.rank]), 2, "threads")
+    for results in getattr(dispatch, operation)(members), on_ranks:
+        assert [x.tolist() for x in results] == [x.tolist() for x in expected]
+        assert results[0].sharding == sharding

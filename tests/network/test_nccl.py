@@ -1,6 +1,10 @@
 """The `nccl` transport. A test that takes `ranks` runs on a stand-in, and, marked, on real GPUs."""
 
+import logging
 import os
+import threading
+from concurrent.futures import wait
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 import collectives
-from collectives import MismatchError, PeerError, RouteError, as_dtype, to_device
+from collectives import MismatchError, PeerError, RouteError, as_dtype, dispatch, to_device
 from collectives.testing import oracle
+from collectives_torch import nccl_communicator
+from tests.accelerators.pretend_streams import Stream
 from tests.groups.ranks import assert_same, members
 from tests.network import pretend_group
 from tests.network.pretend_group import PretendGroup
@@ -115,15 +121,17 @@ def test_ragged_and_0_d_members(ranks):
         ("int64", "sum min", "native"),
         ("bool", "any all min", "native"),
         ("complex64", "sum mean", "native"),
-        ("float32", "min max", "emulated"),
-        ("int8", "mean and or xor", "emulated"),
-        ("bool", "xor", "emulated"),
+        ("float32", "min max", "native"),
+        ("bfloat16", "min max", "native"),
+        ("float64", "min max", "native"),
+        ("int8", "mean and or xor", "native"),
+        ("bool", "xor", "native"),
         ("uint32", "sum", "emulated"),
         ("float8_e4m3fn", "sum", "emulated"),
-        ("complex64", "prod", "emulated"),
+        ("complex64", "prod", "native"),
     ],
 )
-def test_folds_stay_on_the_devices_where_nccl_is_right(ranks, dtype, ops, route):
+def test_folds_stay_on_the_devices_where_torch_computes(ranks, dtype, ops, route):
     def check(rank, op, shape):
         world, last, xs = state.world, state.world.size - 1, small_numbers(shape, dtype)
         x, total = to_device(xs[rank], state.gpu), oracle.fold(xs, op)
@@ -141,11 +149,12 @@ def test_the_values_that_nccl_alone_would_get_wrong(ranks):
         world = state.world
         halves = np.float16([40000, 2**-24])
         expect(halves, lambda: world.all_reduce(to_device(halves, state.gpu), "mean"))
-        x = to_device(np.float32([2, 5] if rank else [np.nan, 5]), state.gpu)
-        expect(np.float32([np.nan, 5]), lambda: world.all_reduce(x, "max"), "emulated")
-        xs = members(world, 99)
-        x = to_device(xs[rank], state.gpu)
-        expect(oracle.fold(xs), lambda: world.all_reduce(x, deterministic=True), "emulated")
+        first, others = [-np.nan, 0.0, -0.0, -np.inf, 1e-40, -3], [2, -0.0, 0.0, -1, -1e-40, -2]
+        for dtype in "float16", "float32", "float64":
+            xs = [np.array(others if r else first, dtype) for r in range(world.size)]
+            for op in ("max", "min") if world.size > 1 else ():
+                x = to_device(xs[rank], state.gpu)
+                expect(dispatch.reduce(xs, op), partial(world.all_reduce, x, op))
         lazy = to_device(np.complex64([1j, 2j]), state.gpu).conj()
         expect(np.complex64([0 - 1j, 0 - 2j]) * world.size + 0, lambda: world.all_reduce(lazy) + 0)
         expect(np.float32([-1, -2] * world.size), lambda: world.all_gather(lazy.imag))
@@ -201,12 +210,116 @@ def test_subgroups_messages_host_tensors_and_non_blocking_calls(ranks):
         with world.split(0, key=-rank) as backwards:
             expect(np.concatenate(xs[::-1]), lambda: backwards.all_gather(x))
         assert_same(world.all_gather(xs[rank]), np.concatenate(xs), "numpy")
-        if not hasattr(state, "cuda"):  # pretend devices exist on one thread only
-            expect(np.concatenate(xs), lambda: world.all_gather(x, async_op=True).result())
+        expect(np.concatenate(xs), lambda: world.all_gather(x, async_op=True).result())
         if rank == 1:
             assert_same(world.recv(0, device=state.gpu), xs[0], state.gpu)
         elif rank == 0 and world.size > 1:
             world.send(x, 1)
+
+    ranks.run(check)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_weights_casts_and_ordered_sums_stay_on_the_devices(ranks, dtype):
+    def check(rank):
+        world, last = state.world, state.world.size - 1
+        rng = np.random.default_rng(0)
+        xs = [(rng.normal(size=(7, 5)) * 10**r).astype(as_dtype(dtype)) for r in range(world.size)]
+        xs[0][0, 0] = -np.nan
+        x, weights = to_device(xs[rank], state.gpu), [0 if last else 1, 0.3, 7][: world.size]
+        for op in ("sum", "prod", "mean") if last else ():
+            expect(dispatch.reduce(xs, op), partial(world.all_reduce, x, op, deterministic=True))
+        if last:
+            share = dispatch.reduce_scatter(xs, 1)[rank]
+            expect(share, lambda: world.reduce_scatter(x, 1, deterministic=True))
+            mean, how = dispatch.reduce(xs, "mean", weights=weights), {"weight": weights[rank]}
+            expect(mean, lambda: world.all_reduce(x, "mean", **how))
+            expect(mean if rank == 1 else None, lambda: world.reduce(x, "mean", root=1, **how))
+        xs = [x.astype("i8") if r else x for r, x in enumerate(small_numbers((3,), dtype))]
+        x, wide = to_device(xs[rank], state.gpu), [x.astype("f8") for x in xs]
+        expect(oracle.fold(wide), lambda: world.all_reduce(x, dtype="float64"))
+        expect(oracle.gather(wide), lambda: world.all_gather(x, dtype="float64"))
+
+    ranks.run(check)
+
+
+def model(rank, on_gpu):
+    """As a real state: small and large weights, an integer buffer, a CPU scalar and a number."""
+    place = partial(to_device, device=state.gpu if on_gpu else "numpy")
+    tree = {"step": to_device(np.float32(rank), "torch:cpu" if on_gpu else "numpy"), "lr": rank / 2}
+    tree |= {f"b{i}": place(np.arange(i, i + 6, dtype="f4") * (1 + rank)) for i in range(20)}
+    tree |= {"seen": place(np.arange(3) + 3 * rank), "w": place(np.arange(9e4, dtype="f4") + rank)}
+    return tree
+
+
+def assert_tree(result, expected):
+    assert result.keys() == expected.keys() and result["lr"] == expected["lr"]
+    for key in result.keys() - {"lr"}:
+        assert_same(result[key], expected[key], "torch:cpu" if key == "step" else state.gpu)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_each_leaf_of_a_model_takes_its_own_route(ranks, in_place):
+    def check(rank):
+        world = state.world
+        trees = [model(r, on_gpu=False) for r in range(world.size)]
+        for call, expected in [
+            (partial(world.all_reduce, op="mean"), dispatch.reduce(trees, "mean")),
+            (partial(world.broadcast, root=world.size - 1), trees[-1]),
+            (world.shift, trees[rank - 1]),
+        ]:
+            tree = model(rank, on_gpu=True)
+            with collectives.trace() as calls:
+                result = call(tree, out=tree if in_place else None, route="native")
+            assert [each.host_bytes for each in calls] == [0]
+            assert_tree(result, expected)
+
+    ranks.run(check)
+
+
+def test_messages_stay_on_the_devices(ranks):
+    def check(rank):
+        world, out = state.world, model(5, on_gpu=True)
+        if world.size == 1:
+            return
+        tree, before = model(rank, on_gpu=True), (rank - 1) % world.size
+        with collectives.trace() as calls:
+            arriving = world.recv(before, out=out, async_op=True)
+            world.send(tree, (rank + 1) % world.size)
+            assert arriving.result() is out
+            sent = world.send(tree["w"][::2], (rank + 1) % world.size, async_op=True)
+            strided = world.recv(before, device=state.gpu)
+            sent.result()
+        assert [(each.route, each.host_bytes) for each in calls] == [("native", 0)] * 4
+        assert_tree(out, model(before, on_gpu=False))
+        assert_same(strided, model(before, on_gpu=False)["w"][::2], state.gpu)
+
+    ranks.run(check)
+
+
+@pytest.mark.parametrize("target", ["S[0]", "S[1]", "R", "P"])
+def test_mesh_moves_stay_on_the_devices(ranks, target):
+    def check(rank):
+        world = state.world
+        wholes = {"a": np.arange(35, dtype="f4").reshape(7, 5), "b": np.arange(12).reshape(4, 3)}
+        wholes["counter"] = np.float32([[3, 4]])
+        mesh = collectives.Mesh(world.size, group=world)
+        turned = collectives.Mesh(world.size, group=world, ranks=range(world.size)[::-1])
+        own = {
+            k: to_device(x, "torch:cpu" if k == "counter" else state.gpu) for k, x in wholes.items()
+        }
+        parts = {key: collectives.distribute(x, mesh, "S[0]") for key, x in own.items()}
+        sources = {key: part.spec for key, part in parts.items()}
+        targets = {
+            key: collectives.ShardSpec(x.shape, x.dtype, turned, target)
+            for key, x in wholes.items()
+        }
+        with collectives.trace() as calls:
+            moved = collectives.plan_redistribute(sources, targets)(parts)
+        assert sum(each.host_bytes for each in calls) == 0
+        assert calls or world.size == 1
+        for key, whole in wholes.items():
+            assert_same(moved[key].full(), whole, "torch:cpu" if key == "counter" else state.gpu)
 
     ranks.run(check)
 
@@ -249,6 +362,164 @@ def test_other_placements_go_through_the_host(three, device, reason):
         return PretendGroup.calls
 
     assert three.run(work) == [[]] * 3
+
+
+def test_small_leaves_share_nccl_calls(three):
+    def work(rank):
+        tree = model(rank, on_gpu=True)
+        state.cuda.log.clear()
+        state.world.broadcast(tree, out=tree)
+        state.world.all_reduce(tree, out=tree)
+        return PretendGroup.calls, state.cuda.log
+
+    assert three.run(work) == [(["broadcast"] * 2 + ["allreduce"] * 3, [])] * 3
+
+
+def test_what_must_cross_the_host_says_so_and_warns_once(three):
+    def work(rank):
+        logging.getLogger("collectives").addHandler(handler := logging.Handler())
+        handler.emit = (records := []).append
+        tree = {"w": ones(), "odd": to_device(np.ones(3 << 20, "u4"), state.gpu)}
+        explanation = state.world.explain("all_reduce", tree)
+        for length in 3 << 20, 4 << 20:
+            total = state.world.all_reduce(tree | {"odd": tree["odd"].new_ones(length)})
+        assert_same(total["odd"], np.full(length, 3, "u4"), state.gpu)
+        assert (explanation.route, explanation.host_bytes) == ("emulated", 24 << 20)
+        assert "torch does not compute in uint32" in explanation.reason
+        return [record.getMessage() for record in records]
+
+    for (warning,) in three.run(work):
+        assert "all_reduce copies 24 MiB" in warning and "uint32" in warning
+
+
+def test_a_leaf_may_land_elsewhere_than_the_rest(three):
+    def work(rank):
+        tree = {"a": ones() * rank, "b": ones("numpy" if rank == 1 else None) * (rank + 1)}
+        state.world.broadcast(tree, root=2, out=tree)
+        assert_same(tree["a"], np.full(4, 2, "f4"), state.gpu)
+        assert_same(tree["b"], np.full(4, 3, "f4"), "numpy" if rank == 1 else state.gpu)
+
+    three.run(work)
+
+
+def test_messages_that_cannot_stay_on_the_devices_cross_the_host(three):
+    def work(rank):
+        world = state.world
+        with collectives.trace() as calls:
+            if rank == 0:
+                for tag in range(4):
+                    world.send({"x": ones() * tag, "n": np.int8(tag)}, 1, tag)
+            elif rank == 1:  # tag 0 is passed over, and GPU 2 is the sender's
+                for tag, device in (
+                    (1, state.gpu),
+                    (0, state.gpu),
+                    (2, "numpy"),
+                    (3, "torch:cuda:2"),
+                ):
+                    got = world.recv(0, tag, out={"x": ones(device), "n": np.zeros((), "i1")})
+                    assert_same(got["x"], np.full(4, tag, "f4"), device)
+                    assert got["n"] == tag
+        return [each.host_bytes for each in calls if each.operation in ("send", "recv")]
+
+    assert three.run(work) == [[16, 0, 16, 16], [0, 16, 0, 16], []]
+
+
+def test_non_blocking_calls_are_queued_in_program_order_by_the_caller(three):
+    def work(rank):
+        groups, x = [state.world.split(0) for _ in range(2)], ones()
+        for trial in range(20):
+            futures = [
+                group.all_reduce(x * (trial + i), async_op=True) for i, group in enumerate(groups)
+            ]
+            for i, future in enumerate(futures):
+                assert_same(future.result(), np.full(4, 3 * (trial + i), "f4"), state.gpu)
+        return PretendGroup.threads == {threading.current_thread().name}
+
+    assert three.run(work) == [True] * 3
+
+
+LOOKS = {
+    "result": lambda future: future.result(),
+    "done": lambda future: future.done(),
+    "wait": lambda future: wait([future]),
+    "callback": lambda future: future.add_done_callback(lambda _: None),
+    "barrier": lambda future: state.world.barrier(),
+    "synchronize": lambda future: state.world.synchronize(),
+    "close": lambda future: state.world.close(),
+    "a host call": lambda future: state.world.all_reduce(1, async_op=True).result(),
+    "a later call": lambda future: state.world.all_reduce(ones(), async_op=True).result(),
+}
+
+
+def summed_without_blocking(look):
+    x = ones() + 1
+    look(state.world.all_reduce(x, out=x, async_op=True))
+    return x.tolist()
+
+
+def test_the_callers_stream_waits_once_it_looks_and_no_sooner(three):
+    def work(rank):
+        state.world.barrier()
+        assert summed_without_blocking(lambda future: None) == [2] * 4
+        looks = sorted(LOOKS, key=lambda name: name == "close")
+        return {name: summed_without_blocking(LOOKS[name]) for name in looks}
+
+    assert three.run(work) == [dict.fromkeys(LOOKS, [6] * 4)] * 3
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(pretend_group.Work, "wait"), (Stream, "wait_stream"), (Stream, "wait_event")],
+)
+def test_the_stand_in_notices_a_missing_wait(three, owner, name):
+    def work(rank):
+        setattr(owner, name, lambda *arguments: None)
+        return summed_without_blocking(LOOKS["result"])
+
+    assert [6] * 4 not in three.run(work)
+
+
+def test_a_mismatch_in_a_non_blocking_call_reaches_its_future(three):
+    def work(rank):
+        future = state.world.all_reduce(ones(length=4 + rank), async_op=True)
+        assert isinstance(future.exception(), MismatchError)
+        return summed_without_blocking(LOOKS["result"])
+
+    assert three.run(work) == [[6] * 4] * 3
+
+
+def test_no_thread_touches_a_gpu_that_the_rank_does_not_use(three):
+    def work(rank):
+        world, x = state.world, ones()
+        world.all_reduce(x, async_op=True).result()
+        world.all_reduce(np.ones(1 << 16), async_op=True).result()
+        arriving = world.recv((rank - 1) % 3, device=state.gpu, async_op=True)
+        world.send(x, (rank + 1) % 3, async_op=True).result()
+        arriving.result()
+        world.close()
+        return state.cuda.contexts
+
+    assert three.run(work) == [{2}, {1}, {0}]
+
+
+def test_a_failure_does_not_cut_the_calls_that_have_returned(three):
+    def work(rank):
+        total = state.world.all_reduce(ones())
+        state.world.__exit__(KeyError, KeyError(), None)
+        return total.tolist(), PretendGroup.made[0].ending
+
+    assert three.run(work) == [([3] * 4, "aborted")] * 3
+
+
+def test_close_does_not_wait_long_for_nccl(three):
+    def work(rank):
+        nccl_communicator._GRACE_SECONDS = 0.1
+        PretendGroup.shutdown = lambda group: threading.Event().wait(60)
+        state.world.all_reduce(ones())
+        state.world.close()
+        return PretendGroup.made[0].ending
+
+    assert three.attempt(work, within=PROMPTLY) == ["aborted"] * 3
 
 
 def test_a_rank_may_change_its_device(three):

@@ -66,8 +66,11 @@ class Description:
             header = header._replace(specs=specs, weak=invocation.weak)
         else:
             wants = any(spec.needs_gradient for spec in specs) if places else None
+            # In a tree with a counter on the host, it is the accelerator that the root must know.
+            told = [spec.device for spec in out_specs or (() if options.device else specs)]
+            told = [each for each in told if not each.on_host] or told[: len(out_specs)]
             header = header._replace(
-                device=out_specs[0].device if out_specs else self.device,
+                device=told[0] if told else self.device,
                 wants_gradient=wants if recorded is None else bool(recorded),
             )
         out, one_out = invocation.out, len(out_specs) == 1 and not invocation.described_out[2]

@@ -247,14 +247,13 @@ _name_of = lru_cache(maxsize=64)(lambda dtype: dtype.name)  # NumPy works it out
 
 
 def _device(device: Device) -> list[object]:
-    return [device.backend, device.kind, device.index, device.spread, device.on_host]
+    flags = device.spread, device.on_host, device.replicated
+    return [device.backend, device.kind, device.index, *flags]
 
 
-def _read_device(backend: object, kind: Any, index: Any, spread: object, on_host: object) -> Device:
+def _read_device(backend: object, kind: Any, index: Any, *flags: object) -> Device:
     kind, index = kind and expect(str, kind), index and expect(int, index)
-    return Device(
-        expect(str, backend), kind, index, None, expect(bool, spread), expect(bool, on_host)
-    )
+    return Device(expect(str, backend), kind, index, None, *(expect(bool, flag) for flag in flags))
 
 
 def _write_number(number: Number) -> Any:

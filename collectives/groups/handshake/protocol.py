@@ -39,7 +39,7 @@ class RankPlan(NamedTuple):
     plan: Plan | None  # None for a call with no tensors, such as a barrier
     end: int  # where the payload stops in this rank's frame
     pack: Callable[[Array, Sequence[Array]], None] | None = None  # puts that payload in the frame
-    native: bool = False  # whether it uses the link's own collective
+    routes: bytes = b""  # says which leaves go by the link's own collectives, if any do
     sizes: Callable[[Invocation], Tree] | None = None  # for `return_sizes`
 
 
@@ -180,7 +180,7 @@ class Handshake:
         planned = RankPlan(None, spans[link.rank].start)
         if agreement.senders:
             planned = self._planner(invocation, description, agreement, spans, may_be_native)
-        way = frames.ON_LINK if planned.native else frames.ON_HOST
+        way = frames.ON_LINK if planned.routes else frames.ON_HOST
         in_frames = (planned.pack or not planned.plan) and frames.is_short(
             link, max(map(len, texts))
         )
@@ -188,7 +188,8 @@ class Handshake:
             told = [text[len(kind_part(text)) :] for text in texts]
             way, places = frames.BY_KIND, map(frames.lengths_span, texts)
             lengths = [each for each in zip(range(link.size), places, told) if each[2]]
-        digest, reducer = frames.digest_of(texts, way), ScalarReducer(agreement, link.rank)
+        digest = frames.digest_of([*texts, planned.routes] if planned.routes else texts, way)
+        reducer = ScalarReducer(agreement, link.rank)
         opening = frames.opening(link, digest, description.header)
         return Proposal(
             planned, agreement, texts, digest, opening, reducer if reducer.needed else None, lengths
