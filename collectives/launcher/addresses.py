@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 
 from collectives.core.errors import ArgumentError, UnsupportedError
 
@@ -32,6 +33,17 @@ def parse_address(address: object) -> tuple[str, int | None]:
             "the other ranks reach rank 0, or 127.0.0.1 if all are on one machine."
         )
     return host, int(match["port"])
+
+
+def address_towards(host: str, port: int) -> str:
+    """This machine's address on the route to `host`. No packet is sent."""
+    try:
+        family, kind, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise ArgumentError(f"there is no route to {host}: {error}.") from None
 
 
 def _names_a_host(address: str) -> bool:

@@ -6,6 +6,7 @@ import traceback
 from typing import Protocol
 
 from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
+from collectives.core.locks import fork_safe_lock
 from collectives.core.request import parse_int
 from collectives.groups.communicator import DEFAULT_TIMEOUT, parse_timeout
 from collectives.groups.group import Group, communicator_of
@@ -23,6 +24,7 @@ from collectives.transports.threads import Hub, ThreadLink
 
 _SHM = shm.SharedMemory.name
 _open_worlds: list[tuple[int, Group]] = []  # with the process that joined each
+_keeping = fork_safe_lock()
 _initial: Group | None = None
 
 
@@ -46,7 +48,7 @@ def init(transport: str = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> Gr
     (0, 1)
     """
     global _initial
-    name, timeout = _parse_transport(transport), parse_timeout(timeout)
+    name, timeout = parse_transport(transport), parse_timeout(timeout)
     if world := launched.get():
         return world
     if _initial and _initial.transport == "threads" and environment.in_framework_job():
@@ -100,12 +102,18 @@ def connect(
         raise ArgumentError(f"size is {size}, but there must be at least one rank.")
     if not 0 <= rank < size:
         raise OutOfRangeError(f"rank is {rank}, but the ranks are 0 to {size - 1}.")
-    name = _parse_transport(transport)
+    name = parse_transport(transport)
     for candidate in [] if isinstance(address, str | os.PathLike) else _candidates(name):
         if link := candidate.meet_in_store(address, rank, size, timeout):
             return _kept(select_transport(link, candidate, name, timeout))
-    meeting = Meeting(rank, size, timeout, *parse_address(address))
-    if meeting.port is None and (name == _SHM or (name == AUTO and not shm.unavailable())):
+    return meet(Meeting(rank, size, timeout, *parse_address(address)), name)
+
+
+def meet(meeting: Meeting, name: str) -> Group:
+    """`connect`, once its arguments are parsed."""
+    timeout, port = meeting.timeout, meeting.port
+    address = meeting.address if port is None else f"{meeting.address}:{port}"
+    if port is None and (name == _SHM or (name == AUTO and not shm.unavailable())):
         return _kept(Group(shm.SharedMemory().open(meeting), _SHM, timeout))
     refusals = []
     for candidate in _candidates(name):
@@ -128,7 +136,7 @@ def wrap(
     It stays on the handle's engine, unless `transport` is another's name, or "auto" as in `init`.
     """
     timeout = parse_timeout(timeout)
-    name = None if transport is None else _parse_transport(transport)
+    name = None if transport is None else parse_transport(transport)
     for candidate in known_transports() if name is None else _candidates(name):
         if link := candidate.wrap(handle, timeout):
             if name is None:
@@ -142,7 +150,7 @@ def wrap(
     )
 
 
-def _parse_transport(transport: object) -> str:
+def parse_transport(transport: object) -> str:
     if isinstance(transport, str) and transport.strip().lower() == AUTO:
         return AUTO
     return find_transport(transport).name
@@ -156,8 +164,9 @@ def _candidates(name: str) -> list[Transport]:
 
 def _kept(world: Group) -> Group:
     """See that the world is closed at exit, so that its peers hear why this rank left."""
-    _open_worlds[:] = [entry for entry in _open_worlds if _is_open(entry[1])]
-    _open_worlds.append((os.getpid(), world))
+    with _keeping:
+        _open_worlds[:] = [entry for entry in _open_worlds if _is_open(entry[1])]
+        _open_worlds.append((os.getpid(), world))
     atexit.unregister(_close_worlds)  # to run before the handlers of what has been imported since
     atexit.register(_close_worlds)
     return world

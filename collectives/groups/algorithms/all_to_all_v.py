@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from math import inf
+from typing import Protocol
+
+import numpy as np
 
 from collectives.core.dtypes import Array
 from collectives.core.exchange import Index, Piece
@@ -10,6 +13,14 @@ from collectives.runtime.buckets import SMALL_ARRAY, FlatBuffer, batches
 from collectives.runtime.local_exchange import LocalExchange
 
 _Message = list[tuple[int, Index]]  # views of arrays, which travel as one
+
+
+class Staged(Protocol):
+    """Stands for an array whose pieces are cast or copied from a device, each in its turn."""
+
+    def read(self, index: Index) -> Array: ...
+
+    def write(self, index: Index, values: Array) -> None: ...
 
 
 def round_share(link: Link, splits: bool) -> int:
@@ -59,7 +70,7 @@ class AllToAllV:
         slabs = (Piece(piece.array, (*box[:dim], span, *box[dim + 1 :])) for span in spans)
         return [part for slab in slabs for part in self._cut(slab, limit)]
 
-    def run(self, arrays: Sequence[Array], rounds: int, timeout: float | None) -> None:
+    def run(self, arrays: Sequence[Array | Staged], rounds: int, timeout: float | None) -> None:
         """`arrays` are as `LocalExchange` numbers them. Its copies are left to the caller."""
         sends = [(to, self._parts(messages, arrays, True)) for to, messages in self._sends]
         receives = [(by, self._parts(messages, arrays, False)) for by, messages in self._receives]
@@ -68,15 +79,27 @@ class AllToAllV:
         _next_of(receives)  # which unpacks the last ones
 
     def _parts(
-        self, messages: list[_Message], arrays: Sequence[Array], sending: bool
+        self, messages: list[_Message], arrays: Sequence[Array | Staged], sending: bool
     ) -> Iterator[Array]:
         for message in messages:
-            buffer = FlatBuffer([arrays[array][index] for array, index in message])
+            views, staged = [], []
+            for number, index in message:
+                if isinstance(array := arrays[number], np.ndarray):
+                    views.append(array[index])
+                elif sending:
+                    views.append(array.read(index))
+                else:
+                    shape = [each.stop - each.start for each in index if each is not ...]
+                    views.append(np.empty(shape, self._exchange.arrays[number][1]))
+                    staged.append((array, index, views[-1]))
+            buffer = FlatBuffer(views)
             flat = buffer.packed() if sending else buffer.bytes
             for start in range(0, flat.size, self._step):
                 yield flat[start : start + self._step]
             if not sending:
                 buffer.unpack()
+                for target, index, values in staged:
+                    target.write(index, values)
 
 
 def _next_of(streams: Sequence[tuple[list[int], Iterator[Array]]]) -> Parcels:

@@ -1,26 +1,22 @@
 """How ranks find each other: rank 0 listens on a Unix socket, and hands out the descriptors."""
 
 import contextlib
-import errno
 import json
 import os
 import selectors
 import socket
-import stat
-import struct
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, PeerError
+from collectives.core.errors import CollectiveError, MismatchError, PeerError
 from collectives.plugins.transport import Link, Meeting
 from collectives.transports.shm.neighbours import Neighbours, has_hung_up, mailbox, receive
 from collectives.transports.shm.segment import Segment, create
+from collectives.transports.shm.sockets import UnixAddress, is_ours
 from collectives.transports.wire import MAGIC, reading
 
 _FORMAT = MAGIC.hex()
-_LONGEST_ADDRESS = 107
 _RETRY_SECONDS = 0.01
 
 
@@ -43,28 +39,7 @@ class _Party:
         self._start = time.monotonic()
         self._guests: dict[int, socket.socket] = {}
         self._mailboxes = {0: outside.fileno()}
-        self._address = self._path = path = meeting.address
-        if not path.startswith("\0"):
-            self._path = os.path.join(path, ".sock") if os.path.isdir(path) else f"{path}.sock"
-            self._address = self._shortened(self._path)
-
-    def _shortened(self, path: str) -> str:
-        if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
-            return path
-        with self._blaming_the_address():
-            folder = os.open(os.path.dirname(path), os.O_PATH)
-        self._stack.callback(os.close, folder)
-        return f"/proc/self/fd/{folder}/{os.path.basename(path)}"
-
-    @contextlib.contextmanager
-    def _blaming_the_address(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ArgumentError(
-                f"ranks cannot meet at {self._meeting.address!r}: {error}. Pass a path in a folder "
-                "that exists, that all can write, and that no other group is meeting at."
-            ) from error
+        self._address = UnixAddress(meeting.address, stack, socket.SOCK_SEQPACKET)
 
     def _left(self) -> float | None:
         timeout = self._meeting.timeout
@@ -82,7 +57,10 @@ class _Party:
         size = self._meeting.size
         try:
             if size > 1:
-                with self._listening() as listener, selectors.DefaultSelector() as callers:
+                with (
+                    self._address.listening(size) as listener,
+                    selectors.DefaultSelector() as callers,
+                ):
                     callers.register(listener, selectors.EVENT_READ)
                     while self._absent():
                         self._admit(listener, callers)
@@ -99,29 +77,6 @@ class _Party:
                 guest.recv(1)  # one at a time, since few descriptors may be under way
         return [os.dup(descriptor) for descriptor in descriptors]
 
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[socket.socket]:
-        named = not self._path.startswith("\0")
-        with _new_socket() as listener:
-            with self._blaming_the_address():
-                if named and self._is_stale():
-                    os.unlink(self._path)
-                os.fchmod(listener.fileno(), 0o600)
-                listener.bind(self._address)
-            try:
-                listener.listen(self._meeting.size)
-                yield listener
-            finally:
-                if named:
-                    with contextlib.suppress(FileNotFoundError):
-                        os.unlink(self._path)
-
-    def _is_stale(self) -> bool:
-        """Whether a rank 0 that was killed while it waited has left its socket here."""
-        with _new_socket() as probe:
-            refused = probe.connect_ex(self._address) == errno.ECONNREFUSED
-        return refused and stat.S_ISSOCK(os.lstat(self._path).st_mode)
-
     def _admit(self, listener: socket.socket, callers: selectors.BaseSelector) -> None:
         """Accept one caller or hear its greeting, so that a silent one holds up no other."""
         if self._is_late():
@@ -131,7 +86,7 @@ class _Party:
         guest: Any = ready[0][0].fileobj
         if guest is listener:
             guest = self._stack.enter_context(listener.accept()[0])
-            if not _is_ours(guest):
+            if not is_ours(guest):
                 return guest.close()  # type: ignore[no-any-return]
             callers.register(guest, selectors.EVENT_READ)
             return None
@@ -197,24 +152,7 @@ class _Party:
 
     def _reach_host(self) -> socket.socket:
         while not self._is_late():
-            host = _new_socket()
-            host.settimeout(self._left())
-            with self._blaming_the_address(), ExitStack() as attempt:
-                attempt.callback(host.close)
-                with contextlib.suppress(FileNotFoundError, ConnectionError, BlockingIOError):
-                    host.connect(self._address)
-                    if not _is_ours(host):
-                        raise PermissionError("another user is listening there")
-                    self._stack.enter_context(attempt.pop_all())
-                    return host
+            if host := self._address.reach(self._left()):
+                return self._stack.enter_context(host)
             time.sleep(_RETRY_SECONDS)
         raise Link.missing([0], self._meeting.timeout)
-
-
-def _new_socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-
-
-def _is_ours(peer: socket.socket) -> bool:
-    _, user, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(user == os.geteuid())

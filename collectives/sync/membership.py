@@ -1,0 +1,152 @@
+"""`Membership`: a subscriber's pairs with the ranks of one publisher, from joining to leaving."""
+
+import contextlib
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import partial
+from typing import TypeVar
+
+from collectives.core.errors import PeerError
+from collectives.core.interrupts import raise_if_interrupt
+from collectives.sync.admission import Address, Connection, dial, readable
+from collectives.sync.pair import GOODBYE, Pair, read_address, wish
+from collectives.sync.threads import in_background
+from collectives.sync.transfer import PUBLISHER
+from collectives.transports.wire import expect, reading
+
+T = TypeVar("T")
+
+_MOST_THREADS = 8  # that talk to the trainer's ranks at once
+_LONGEST_PAUSE, _CLOSING_SECONDS = 0.2, 5.0
+
+
+class Lost(Exception):
+    """The pairs broke before anything was written."""
+
+
+@contextlib.contextmanager
+def unless_lost() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, PeerError) as error:
+        raise_if_interrupt(error)
+        raise Lost from error
+
+
+class Membership:
+    """It joins in the background, and tries again until it has a pair for every rank."""
+
+    def __init__(
+        self, address: Address, key: bytes, timeout: float | None, transport: str, on_gpu: bool
+    ) -> None:
+        self._key, self._timeout, self._wishes = key, timeout, (transport, on_gpu)
+        self.pairs: list[Pair] = []
+        self.number = 0
+        """Tells this subscriber from the others, alike on all ranks."""
+        self.problem = ""
+        """Why the last attempt to join failed."""
+        self._ended, self._lock = threading.Event(), threading.Lock()
+        self._held: list[Connection | Pair] = []
+        self._joining = in_background(partial(self._join, address))
+
+    @property
+    def ended(self) -> bool:
+        return self._ended.is_set()
+
+    def is_rung(self, seconds: float) -> bool:
+        """Whether a rank has rung or hung up. It raises what joining cannot get past."""
+        if not wait([self._joining], seconds).done:
+            return False
+        if error := self._joining.exception():
+            self.leave(error)
+            raise error
+        try:
+            return bool(readable([pair.connection.socket for pair in self.pairs], seconds))
+        except (OSError, ValueError) as error:  # another thread has closed them
+            raise_if_interrupt(error)
+            raise Lost from error
+
+    def on_all(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        """Do `work` for each rank's item. After one error, the others end before it is raised."""
+        if len(items) == 1:
+            work(items[0])
+            return
+        shares = [items[first::_MOST_THREADS] for first in range(min(len(items), _MOST_THREADS))]
+        futures = []
+        try:
+            for share in shares:
+                futures.append(in_background(partial(list, map(work, share))))
+            for future in wait(futures, None, FIRST_EXCEPTION).done:
+                future.result()
+        except BaseException as error:
+            self._let_go(error)
+            wait(futures)  # they may be writing
+            raise
+
+    def leave(self, cause: BaseException | None) -> None:
+        """From any thread. The publisher logs the `cause`."""
+        self._ended.set()
+        self._let_go(cause)
+
+    def wait_until_gone(self) -> None:
+        wait([self._joining], _CLOSING_SECONDS)
+
+    def _join(self, address: Address) -> None:
+        pause = 0.005
+        while not self.ended:
+            try:
+                self.pairs = self._attempt(address)
+                return
+            except (OSError, PeerError) as error:
+                self._let_go(error)
+                self.problem = str(error).rstrip(".") or type(error).__name__
+            except BaseException as error:
+                self._let_go(error)
+                raise
+            self._ended.wait(pause := min(2 * pause, _LONGEST_PAUSE))
+
+    def _attempt(self, address: Address) -> list[Pair]:
+        self.number, pairs = secrets.randbits(62), dict[int, Pair]()
+        name = f"{socket.gethostname()}, process {os.getpid()}"
+        first, publisher, addresses = self._reach(address)
+
+        def join(rank: int) -> None:
+            connection, its, _ = self._reach(addresses[rank]) if rank else (first, publisher, [])
+            if its != publisher:
+                raise ConnectionRefusedError(f"another publisher is at the address of rank {rank}")
+            connection.tell(number=self.number, name=name, wish=wish(connection, *self._wishes))
+            pairs[rank] = pair = Pair.join(connection, self._timeout)
+            self._hold(pair)
+
+        self.on_all(join, range(max(1, len(addresses))))
+        return [pairs[rank] for rank in range(len(pairs))]
+
+    def _reach(self, address: Address) -> tuple[Connection, str, list[Address]]:
+        """A proven connection, with the publisher's name and, from rank 0, its ranks' addresses."""
+        self._hold(connection := dial(address))
+        connection.introduce(self._key)
+        with reading(PUBLISHER):
+            note = connection.hear()
+            addresses = list(map(read_address, note["addresses"]))
+            return connection, expect(str, note["publisher"]), addresses
+
+    def _hold(self, item: Connection | Pair) -> None:
+        with self._lock:
+            self._held.append(item)
+        if self.ended:
+            self._let_go(None)
+            raise ConnectionAbortedError("the subscriber has left")
+
+    def _let_go(self, cause: BaseException | None) -> None:
+        with self._lock:
+            held, self._held = self._held, []
+        words = f"{type(cause).__name__}: {cause!s:.500}" if cause else ""
+        for pair in (each for each in held if isinstance(each, Pair)):
+            with contextlib.suppress(OSError):
+                pair.connection.socket.send(GOODBYE + words.encode(errors="replace"))
+        for each in reversed(held):
+            each.close()

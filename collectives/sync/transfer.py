@@ -1,0 +1,127 @@
+"""`Transfer`: one side's part in moving some reads from a trainer rank to a subscriber."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives.core.dtypes import Array, DType
+from collectives.core.errors import PeerError
+from collectives.core.exchange import Exchange, Index, Piece, whole
+from collectives.core.exchange import Transfer as Copy
+from collectives.core.specs import Tensor
+from collectives.engines.host.staging import cast
+from collectives.groups.algorithms.all_to_all_v import AllToAllV, Staged, round_share
+from collectives.groups.group import Group, communicator_of
+from collectives.plugins.registry import registry
+from collectives.runtime.buckets import batches
+from collectives.runtime.local_exchange import LocalExchange
+from collectives.sharding.exchanges import PIECE_BYTES
+from collectives.sync.blocks import Window
+from collectives.sync.manifest import Shard
+from collectives.sync.reads import BATCH_BYTES, Read
+
+PUBLISHER, SUBSCRIBER = 0, 1  # the ranks of a pair
+
+
+class Transfer:
+    """Made once for a list of reads, and run at each update on that side's tensors."""
+
+    def __init__(self, group: Group, reads: Sequence[Read]) -> None:
+        self._group, link = group, communicator_of(group).link
+        self._on_host = [read for read in reads if not read.direct]
+        direct = (read for read in reads if read.direct)
+        self._batches = batches(direct, lambda read: read.nbytes, most_bytes=BATCH_BYTES)
+        exchange = LocalExchange(list(map(_exchange_for, self._on_host)), link.rank)
+        step = round_share(link, splits=False)
+        self._all_to_all_v = AllToAllV(link, exchange, step, (PUBLISHER, SUBSCRIBER), PIECE_BYTES)
+
+    def run(self, shards: Sequence[Shard]) -> None:
+        """Send the reads of `shards`, or on a subscriber, receive into them."""
+        arrays = [_host_side(shards[read.tensor], read) for read in self._on_host]
+        self._all_to_all_v.run(arrays, self._all_to_all_v.rounds, self._group.timeout)
+        for batch in self._batches:
+            windows = [_OnDevice(shards[read.tensor], read) for read in batch]
+            if self._group.rank == PUBLISHER:
+                self._group.send([each.dense(each.window) for each in windows], SUBSCRIBER)
+                continue
+            arrived = self._group.recv(PUBLISHER, device=windows[0].shard.spec.device)
+            expected = [(read.window.shape, read.dtype) for read in batch]
+            if [registry.describe(each)[:2] for each in arrived] != expected:
+                raise PeerError("the publisher sent other boxes than were asked for.", [PUBLISHER])
+            for each, tensor in zip(windows, arrived):
+                each.put(each.window, tensor)
+
+
+def _exchange_for(read: Read) -> Exchange:
+    shapes, pieces = (read.window.shape,), (Piece(0, whole(read.window.shape)),)
+    ranks = (PUBLISHER,), (SUBSCRIBER,)
+    return Exchange(read.dtype, None, shapes, shapes, (Copy(pieces, pieces),), *ranks)
+
+
+def _host_side(shard: Shard, read: Read) -> Array | Staged:
+    if shard.array is None:
+        return _OnDevice(shard, read)
+    view = read.window.view_of(shard.array)
+    return view if view.dtype == read.dtype else _Cast(view, read.dtype)
+
+
+class _Cast:
+    """A view of host memory that travels in another dtype."""
+
+    def __init__(self, view: Array, dtype: DType) -> None:
+        self._view, self._dtype = view, dtype
+
+    def read(self, index: Index) -> Array:
+        return cast(self._view[index], self._dtype)
+
+    def write(self, index: Index, values: Array) -> None:
+        self._view[index] = cast(values, self._view.dtype)
+
+
+class _OnDevice:
+    """A window of a tensor that NumPy cannot view. It is sliced and cast where it lies."""
+
+    def __init__(self, shard: Shard, read: Read) -> None:
+        self.shard, self.window, self._dtype = shard, read.window, read.dtype
+        self._backend, self._whole = shard.backend, None
+        self._local: Any = shard.backend.local
+
+    def read(self, index: Index) -> Array:
+        backend, local, window = self._backend, self._local, self._part(index)
+        if local is None:
+            if self._whole is None:
+                self._whole = backend.start_download(self.shard.tensor)()
+            return cast(window.view_of(self._whole), self._dtype)
+        if (tensor := self.dense(window)) is not None:
+            return backend.start_download(tensor)()
+        tensor, bounds = self.shard.tensor, window.bounds()
+        for dim, span in enumerate(bounds):
+            tensor = local.slice(tensor, dim, *span)
+        around = backend.start_download(tensor)()
+        return cast(window.relative_to([start for start, _ in bounds]).view_of(around), self._dtype)
+
+    def write(self, index: Index, values: Array) -> None:
+        window = self._part(index)
+        for axis, (_, _, step) in enumerate(window.axes):
+            if step < 0:
+                window, values = window.reversed(axis), np.flip(values, axis)
+        self.put(window, self._backend.from_host(values.copy(), self.shard.spec.device))
+
+    def dense(self, window: Window) -> Tensor | None:
+        """A copy on the device, in the dtype that travels; None if the backend has no views."""
+        if (view := self._local.view(self.shard.tensor, *window)) is None:
+            return None
+        return self._local.copy(self._local.cast(view, self._dtype), self.shard.spec.device)
+
+    def put(self, window: Window, tensor: Tensor) -> None:
+        local, (_, dtype, device, *_) = self._local, self.shard.spec
+        values = local.cast(local.move(tensor, device), dtype)
+        self._backend.write(local.view(self.shard.tensor, *window), values)
+
+    def _part(self, index: Index) -> Window:
+        window = self.window
+        for axis, span in enumerate(index):
+            if isinstance(span, slice):
+                window = window.part(axis, span.start, span.stop)
+        return window
