@@ -19,19 +19,25 @@ from collectives import (
     UnsupportedError,
     device_of,
     from_shards,
+    to_device,
 )
 from collectives_jax.axis import AxisGroup, axis_group
 from collectives_jax.state import restated
 
 __all__ = ["AxisGroup", "axis_group", "from_jax", "to_jax"]
 
+_Parts = tuple[list[jax.Array], ShardSpec]  # the shards held here, and the spec of the whole
 
-def from_jax(array: jax.Array, mesh: Mesh | None = None) -> Any:
+
+def from_jax(array: Any, mesh: Mesh | None = None) -> Any:
     """The sharded tensor, or tree of them, that shares its shards with a JAX array or tree.
 
     `mesh` has the shape of JAX's, and is needed where ranks are involved: its positions held here
     are those of this process's devices. By default it has JAX's devices and names, with its axes
     reordered if a dim lists them in another order than JAX's mesh does.
+
+    In a tree, an array that is on no mesh, such as a counter, is copied to each position of the
+    first that is. Numbers, strings and PRNG keys stay as they are.
 
     >>> from collectives_jax.interop import from_jax
     >>> devices = jax.sharding.Mesh(jax.devices()[:2], ("x",))
@@ -42,9 +48,42 @@ def from_jax(array: jax.Array, mesh: Mesh | None = None) -> Any:
         raise UnsupportedError(f"from_jax: mesh must be a collectives.Mesh, but is {type(mesh)}.")
     with _on_every_rank("from_jax", mesh):
         leaves, structure = jax.tree.flatten(array)
-        parts = [_taken_apart(leaf, mesh) for leaf in leaves]
-    made = [from_shards(held, its.mesh, its.placements, shape=its.shape) for held, its in parts]
-    return jax.tree.unflatten(structure, made)
+        bare = jax.tree_util.all_leaves([array])
+        arrays = {k: leaf for k, leaf in enumerate(leaves) if bare or _is_array(leaf)}
+        parts = {k: _taken_apart(x, mesh) for k, x in arrays.items() if bare or _is_on_a_mesh(x)}
+        first = next(iter(parts.values()), None)
+        parts |= {k: _replicas(x, mesh, first) for k, x in arrays.items() if k not in parts}
+    for k, (held, its) in sorted(parts.items()):
+        leaves[k] = from_shards(held, its.mesh, its.placements, shape=its.shape)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _is_array(leaf: object) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, np.ndarray)
+
+
+def _is_on_a_mesh(array: jax.Array) -> bool:
+    """A tracer counts, so that it is refused."""
+    if isinstance(array, jax.core.Tracer):
+        return True
+    return isinstance(getattr(array, "sharding", None), NamedSharding)
+
+
+def _replicas(array: jax.Array, mesh: Mesh | None, like: _Parts | None) -> _Parts:
+    """Copies on the devices of another array's shards, or else on those of `mesh`."""
+    devices: list[object]
+    if like:
+        mesh, devices = like[1].mesh, [device_of(shard) for shard in like[0]]
+    elif mesh:
+        devices = [mesh.devices[k] if mesh.devices else device_of(array) for k in mesh.positions]
+    else:
+        raise UnsupportedError(
+            "from_jax: no array of the tree has a NamedSharding. Pass a mesh to replicate them on."
+        )
+    spec = ShardSpec(array.shape, array.dtype, mesh, "R" * len(mesh.shape))
+    return [to_device(array, device) for device in devices], spec
 
 
 @contextmanager
@@ -81,7 +120,7 @@ def _check_indices(
             )
 
 
-def _taken_apart(array: jax.Array, mesh: Mesh | None) -> tuple[list[jax.Array], ShardSpec]:
+def _taken_apart(array: jax.Array, mesh: Mesh | None) -> _Parts:
     sharding = _named_sharding(array)
     cuts = [entry if isinstance(entry, tuple) else (entry,) for entry in tuple(sharding.spec)]
     cuts = [tuple(filter(None, cut)) for cut in cuts]
@@ -132,15 +171,19 @@ def _mesh_for(array: jax.Array, devices: np.ndarray, names: list[str]) -> Mesh:
     return Mesh(devices.shape, list(devices.flat), names=names if named else None)
 
 
-def to_jax(x: ShardedTensor, mesh: jax.sharding.Mesh | None = None) -> jax.Array:
+def to_jax(x: Any, mesh: jax.sharding.Mesh | None = None) -> Any:
     """The `jax.Array` that shares its shards with `x`, whose splits must be even.
 
     `mesh` has the axes of that of `x`: in any order if both have the same names. Pass it if other
     ranks hold some positions, or if the result is to meet other arrays on that mesh. All ranks of
-    the mesh of `x` call this.
+    the mesh of `x` call this. In a tree, leaves that are not sharded tensors stay as they are.
     """
-    if not isinstance(x, ShardedTensor):
+    if not isinstance(x, ShardedTensor) and jax.tree_util.all_leaves([x]):
         raise UnsupportedError(f"to_jax: it takes a ShardedTensor, but got {type(x).__name__}.")
+    return jax.tree.map(lambda y: _joined(y, mesh) if isinstance(y, ShardedTensor) else y, x)
+
+
+def _joined(x: ShardedTensor, mesh: jax.sharding.Mesh | None) -> jax.Array:
     with _on_every_rank("to_jax", x.mesh):
         sharding = _sharding_of(x, mesh)
         _check_indices("to_jax", sharding, x.shards, x.spec)

@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -204,7 +204,7 @@ def _placed(operand: _Operand, target: ShardSpec, planner: MeshPlanner | None) -
     if isinstance(operand, _Whole):
         ranks = participants_of([mesh])
         with nested_calls():  # each rank copies from its own, so a trace has nothing to show
-            return parts_of([operand.tensor], (operand.spec,), [target], [""], ranks)[0]
+            return parts_of([operand.tensor], (operand.spec,), mesh, [target], [""], ranks)[0]
     if layout.op is ReduceOp.SUM:  # it counts once
         return [operand if layout.terms[at] == 0 else False for at in mesh.positions]
     return [operand] * len(mesh.positions)
@@ -226,7 +226,7 @@ def _computed(work: Work, row: Sequence[Tensor], home: int = 0) -> Tensor:
             # JAX puts a host array wherever the tracer is.
             to_host = backends[spec.device.backend].to_host
             values[k] = to_host(row[k]) if specs[lead].traced else _copy(row[k], device)
-    kind: Hashable = type(row[lead])
+    kind: type = type(row[lead])
     return local_function(work, backends[device.backend], device, kind)(tuple(values))
 
 

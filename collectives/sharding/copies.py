@@ -13,12 +13,13 @@ from collectives.sharding.steps import MeshPlanner
 def parts_of(
     tensors: Sequence[Tensor],
     wholes: Specs,
+    mesh: Mesh,
     targets: Sequence[ShardSpec],
     paths: Sequence[str],
     ranks: Participants | None,
 ) -> list[list[Tensor]]:
     """The shards held here of tensors that every rank has. Each rank gets the whole gradient."""
-    mesh, tensors = targets[0].mesh, list(tensors)
+    tensors = list(tensors)
     if ranks is not None and mesh.positions:
         recorded = [k for k, whole in enumerate(wholes) if whole.needs_gradient]
         ranks.agree(
@@ -39,6 +40,8 @@ def from_copies(
     home: Device | None = None,
 ) -> list[list[Tensor]]:
     """The shards held here of each target. Each position of its origin has a copy of its tensor."""
+    if not targets:
+        return []
     mesh = targets[0].mesh
     key = (*origins, *(origin._device(0) for origin in origins), *targets, *paths)
     planner: MeshPlanner | None = mesh._cache.get(key)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import starmap
 
 import numpy as np
 
@@ -15,12 +16,14 @@ from collectives.core.errors import (
     UnsupportedError,
 )
 from collectives.core.request import parse_int, parse_sizes
-from collectives.core.specs import Device, Shape, Tensor, TensorSpec
+from collectives.core.specs import Device, Shape, Specs, Tensor, TensorSpec, Tree
 from collectives.engines.host.staging import cast
+from collectives.groups.group import untraced
 from collectives.plugins.registry import registry
 from collectives.runtime.runner import entry_point
 from collectives.sharding.checks import describe_shards, describe_tensor, spec_of_shards
 from collectives.sharding.copies import from_copies, parts_of
+from collectives.sharding.leaves import Leaves, is_one_entry, located, placements_at
 from collectives.sharding.mesh import Mesh, check_mesh
 from collectives.sharding.participants import Participants, errors_reach, participants_of
 from collectives.sharding.placements import Placements, PlacementsLike
@@ -31,14 +34,20 @@ _Held = tuple[tuple[Shape, DType], ...]
 
 
 @entry_point
-def distribute(
-    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, *, root: int | None = None
-) -> ShardedTensor:
-    """Copy a whole tensor's parts to the positions of `mesh`.
+def distribute(tensor: Tree, mesh: Mesh, placements: Tree, *, root: int | None = None) -> Tree:
+    """Copy the parts of a whole `tensor`, or of each in a tree, to the positions of `mesh`.
+
+    `placements` is for all the tensors, or is a tree with an entry for each tensor or subtree. A
+    tree's 0-d tensors are replicated, and its numbers, strings and PRNG keys stay as they are.
 
     On ranks, each passes the same tensor and keeps its own parts. With `root`, that rank of the
     group sends them instead, and the others may pass None. Where every rank passes a tensor that
     needs a gradient, each gets the whole gradient.
+
+    >>> mesh = collectives.Mesh(2, devices=["numpy"] * 2)
+    >>> state = collectives.distribute({"w": np.arange(3), "step": 7}, mesh, {"w": "S[0]"})
+    >>> state["w"].shards, state["step"]
+    ([array([0, 1]), array([2])], 7)
     """
     participants = participants_of([check_mesh(mesh)])
     if root is not None and participants is not None:
@@ -47,17 +56,44 @@ def distribute(
         if root not in (None, 0):
             raise OutOfRangeError(f"root is {root!r}, but {mesh} has no group. Leave it out.")
         if tensor is None and not mesh.positions:
-            return ShardedTensor._elsewhere(mesh, placements)
-        if tensor is None:
-            raise ArgumentError("the tensor is None. Pass it on every rank, or name its root=.")
-        whole = describe_tensor(tensor, "the tensor")
-        target = ShardSpec(whole.shape, whole.dtype, mesh, placements)
-    return ShardedTensor._of(target, parts_of([tensor], (whole,), [target], [""], participants)[0])
+            return _outside(mesh, placements)
+        leaves, wholes = _described(tensor)
+        targets = _targets(leaves, [whole[:2] for whole in wholes], mesh, placements)
+    tensors, names = [leaves.values[at] for at in leaves.tensors], map(located, leaves.tensors)
+    return _rebuilt(
+        leaves, targets, parts_of(tensors, wholes, mesh, targets, [*names], participants)
+    )
+
+
+def _outside(mesh: Mesh, placements: Tree) -> ShardedTensor | None:
+    """What a rank gets that holds no position, and has not been told what the tree is like."""
+    return ShardedTensor._elsewhere(mesh, placements) if is_one_entry(placements, mesh) else None
+
+
+def _described(tree: Tree) -> tuple[Leaves, Specs]:
+    if tree is None:
+        raise ArgumentError("the tensor is None. Pass it on every rank, or name its root=.")
+    leaves = Leaves(tree)
+    named = ((leaves.values[path], f"the tensor{located(path)}") for path in leaves.tensors)
+    return leaves, tuple(starmap(describe_tensor, named))
+
+
+def _targets(
+    leaves: Leaves, wholes: Sequence[tuple[Shape, DType]], mesh: Mesh, placements: Tree
+) -> list[ShardSpec]:
+    return [
+        ShardSpec(shape, dtype, mesh, placements_at(placements, path, shape, mesh))
+        for path, (shape, dtype) in zip(leaves.tensors, wholes)
+    ]
+
+
+def _rebuilt(leaves: Leaves, targets: list[ShardSpec], shards: list[list[Tensor]]) -> Tree:
+    return leaves.rebuilt(dict(zip(leaves.tensors, map(ShardedTensor._of, targets, shards))))
 
 
 def _scatter(
-    tensor: Tensor, mesh: Mesh, placements: PlacementsLike, participants: Participants, root: int
-) -> ShardedTensor:
+    tree: Tree, mesh: Mesh, placements: Tree, participants: Participants, root: int
+) -> Tree:
     with errors_reach(participants):
         root = parse_int(root, "root")
         if not 0 <= root < participants.world.size:
@@ -67,23 +103,41 @@ def _scatter(
     origin = Mesh(1, group=mesh.group, ranks=[root])
     participants = Participants(participants.world, (mesh._grid, origin._grid))
     if not participants.takes_part:
-        return ShardedTensor._elsewhere(mesh, placements)
+        return _outside(mesh, placements)
     with errors_reach(participants):
-        given = (
-            describe_tensor(tensor, "the tensor")
-            if origin.positions or tensor is not None
-            else None
-        )
-        if given and given.needs_gradient:
+        leaves, given = _described(tree) if origin.positions or tree is not None else (None, ())
+        if any(spec.needs_gradient for spec in given):
             raise GradientError(
                 "the tensor needs a gradient, which cannot flow back to one root. Pass the same "
                 "tensor on every rank and no root, or detach it, or use no_grad."
             )
-        placements = check_count(placements, mesh)
-    title = f"({placements}) on {mesh._title} from root {root}"
-    ((shape, dtype),) = _shared(participants, title, [given] if given else [])[root]
-    target = ShardSpec(shape, dtype, mesh, placements)
-    return _from_copies(tensor, origin, target, given and given.device)
+    paths = list(map(located, leaves.tensors)) if leaves else []
+    text = json.dumps([paths, _written(given)]) if origin.positions else ""
+    title = f"a tensor or tree on {mesh._title} from root {root}"
+    names, held = json.loads(participants.agree(title, text=text)[root])
+    if names != [""]:
+        leaves = _tree_of_root(leaves, names, participants, root)
+    elif not origin.positions:
+        leaves = Leaves(0)
+    assert leaves is not None
+    with errors_reach(participants):
+        targets = _targets(leaves, _read_held(held), mesh, placements)
+    tensors, home = [leaves.values[at] for at in leaves.tensors], given[0].device if given else None
+    shards = from_copies(tensors, [origin] * len(names), targets, names, home)
+    return _rebuilt(leaves, targets, shards)
+
+
+def _tree_of_root(own: Leaves | None, names: list[str], ranks: Participants, root: int) -> Leaves:
+    """The root's plain leaves and the paths of its tensors, in this rank's containers if any."""
+    outline = own.rebuilt(dict.fromkeys(own.tensors, 0)) if own and ranks.here == root else None
+    outline = untraced(ranks.group).broadcast(outline, root=ranks.ranks.index(root))
+    if own and ranks.here == root:
+        return own
+    with errors_reach(ranks):
+        theirs = Leaves(outline, names)
+        if own and own.values.keys() != theirs.values.keys():
+            raise MismatchError("the tree has other keys than the root's. Pass None for it.")
+    return Leaves(own.rebuilt(theirs.values), names) if own else theirs
 
 
 def _from_copies(
@@ -158,8 +212,12 @@ def _shared(
     participants: Participants, title: str, specs: Sequence[TensorSpec]
 ) -> dict[int, _Held]:
     """The shapes and dtypes that each rank has."""
-    ours = json.dumps([[spec.shape, spec.dtype.name] for spec in specs])
-    return {rank: _read_held(text) for rank, text in participants.agree(title, text=ours).items()}
+    told = participants.agree(title, text=_written(specs))
+    return {rank: _read_held(text) for rank, text in told.items()}
+
+
+def _written(specs: Sequence[TensorSpec]) -> str:
+    return json.dumps([[spec.shape, spec.dtype.name] for spec in specs])
 
 
 @lru_cache(maxsize=1024)

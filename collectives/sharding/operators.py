@@ -1,13 +1,14 @@
 """The operators' work on one position's shards, which gives one dtype in every framework."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from collectives.core.dtypes import DType, Kind, accumulator, kind_of
+from collectives.core.errors import GradientError
 from collectives.core.numbers import Number
 from collectives.core.specs import Device, Tensor
 from collectives.engines.host.staging import cast
@@ -63,7 +64,7 @@ class Work(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def local_function(
-    work: Work, backend: Backend, device: Device, kind: Hashable
+    work: Work, backend: Backend, device: Device, kind: type
 ) -> Callable[[Sequence[Tensor]], Tensor]:
     """`work` as a function of numbers and of tensors on `device`, such as those of type `kind`.
 
@@ -83,6 +84,12 @@ def local_function(
 
 def _on_host(work: Work, backend: Backend, device: Device, operands: Sequence[Tensor]) -> Tensor:
     working = work.working_dtype(on_host=True)
+    if backend.autograd and kind_of(work.dtype) in (Kind.FLOAT, Kind.COMPLEX):
+        if any(backend.describe(x).needs_gradient for x in operands if not _is_number(x)):
+            raise GradientError(
+                f"a shard needs a gradient, but {backend.name} tensors lack one of "
+                f"{', '.join(_METHODS)}, so NumPy would compute. Use local_map."
+            )
     arrays = [x if _is_number(x) else cast(backend.to_host(x), working) for x in operands]
     result = cast(np.asarray(work.compute(*arrays)), work.dtype)
     dense = result.flags.c_contiguous and result.flags.writeable

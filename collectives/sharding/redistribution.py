@@ -12,6 +12,7 @@ from collectives.lists.protocol import CollectiveOps
 from collectives.runtime.runner import entry_point
 from collectives.runtime.tracing import table
 from collectives.runtime.trees import Path, flatten, match, path_text, paths_of, unflatten
+from collectives.sharding.leaves import is_plain, located
 from collectives.sharding.moves import Move, plan_move
 from collectives.sharding.participants import errors_reach
 from collectives.sharding.planner import REDUCTIONS, Transition, peak_elements
@@ -44,12 +45,12 @@ class Redistribution:
         match(self._structure, structure, ("the target", "the source"))
         in_source, in_target = paths_of(structure).leaves, paths_of(self._structure).leaves
         # In one order on all ranks, whatever that of their trees.
-        self._paths = sorted(in_target, key=path_text)
-        self._moves = []
-        for path in self._paths:
-            ends = sources[in_source[path]], targets[in_target[path]]
-            text = f" at {path_text(path)}" if path else ""
-            self._moves.append(plan_move(_spec(ends[0], text), _spec(ends[1], text), text))
+        self._paths, self._moves = [], []
+        for path in sorted(in_target, key=path_text):
+            ends, text = (sources[in_source[path]], targets[in_target[path]]), located(path)
+            if not (path and all(map(is_plain, ends))):
+                self._paths.append(path)
+                self._moves.append(plan_move(_spec(ends[0], text), _spec(ends[1], text), text))
 
     @cached_property
     def steps(self) -> tuple[MeshStep, ...]:
@@ -89,11 +90,18 @@ class Redistribution:
         return f"<Redistribution of {len(self.steps)} steps and {self.bytes_moved:,} bytes>"
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_planner"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_planner", "_plain")
+        }
 
     @cached_property
     def _planner(self) -> MeshPlanner:
         return MeshPlanner(self._moves)
+
+    @cached_property
+    def _plain(self) -> set[Path]:
+        """The paths of the leaves that are not sharded."""
+        return paths_of(self._structure).leaves.keys() - self._paths
 
     @entry_point
     def redistribute(self, x: Tree, out: Tree = None, *, ops: CollectiveOps = dispatch) -> Tree:
@@ -102,6 +110,7 @@ class Redistribution:
         A leaf of `x` or `out` is a sharded tensor, a list of the shards held here, or the one shard
         held here. A None in `out` asks for new memory. The result is `out` if that has a place for
         everything, and otherwise sharded tensors. `ops` runs the collectives within one process.
+        Plain leaves, such as numbers, are taken from this rank's `x`, and are not written to `out`.
         """
         planner, outs = self._planner, None
         if out is None and isinstance(x, ShardedTensor) and self._paths == [()]:
@@ -109,21 +118,35 @@ class Redistribution:
             if x.mesh is source.mesh and x._spec and x._spec._head == source._head:
                 return ShardedTensor._of(target, planner.call(x._shards, None, ops))
         with errors_reach(planner.peers):
-            shards = self._shards(x)
+            shards, leaves = self._shards(x), self._plain_leaves(x)
             if out is not None:
                 outs = [*chain(*self._entries(out, "out", [move.target for move in self._moves]))]
         given = [entry is not None for entry in outs or ()]
         results = planner.call(shards, outs if any(given) else None, ops)
         if any(given) and all(given):
             return out
-        tensors = {
+        leaves |= {
             path: ShardedTensor._of(move.target, results[its.start : its.stop])
             for path, move, its in zip(self._paths, self._moves, planner.writes)
         }
-        return unflatten(self._structure, [tensors[at] for at in paths_of(self._structure).leaves])
+        return unflatten(
+            self._structure, [leaves.get(at) for at in paths_of(self._structure).leaves]
+        )
 
     __call__ = redistribute
     del redistribute  # the name is for errors
+
+    def _plain_leaves(self, x: Tree) -> dict[Path, object]:
+        if not self._plain:
+            return {}
+        leaves, structure = flatten(x, "x")
+        found = {at: leaves[k] for at, k in paths_of(structure).leaves.items() if at in self._plain}
+        for path, leaf in found.items():
+            if not is_plain(leaf):
+                raise MismatchError(
+                    f"x has a tensor{located(path)}, but the plan has no spec there."
+                )
+        return found
 
     def _shards(self, x: Tree) -> list[Tensor]:
         shards = self._entries(x, "x", [move.source for move in self._moves])
@@ -139,7 +162,9 @@ class Redistribution:
         """For each leaf, a tensor or None for each position that is held here."""
         leaves, structure = flatten(tree, name)
         paths = paths_of(structure)
-        left = {path: leaves[index] for path, index in paths.leaves.items()}
+        left = {
+            path: leaves[index] for path, index in paths.leaves.items() if path not in self._plain
+        }
 
         def take(path: Path) -> Tree:
             if path in left:
@@ -167,7 +192,8 @@ class Redistribution:
 def plan_redistribute(source: Tree, target: Tree) -> Redistribution:
     """Plan the move from one `ShardSpec` to another, or between two trees of them with equal keys.
 
-    It needs no data, devices or communication.
+    It needs no data, devices or communication. Where both trees have a plain leaf, such as a
+    number, a string or a PRNG key, the plan passes on what it is called with.
 
     >>> mesh = collectives.Mesh((2, 2), names=("dp", "tp"))
     >>> specs = [collectives.ShardSpec((8, 8), "f32", mesh, p) for p in ("P, R", "S[0], S[1]")]

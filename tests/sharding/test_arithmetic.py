@@ -21,6 +21,7 @@ from collectives import (
     from_shards,
 )
 from collectives.sharding.rules import RULES, place
+from tests.advice.following import follow
 from tests.sharding.reference import counting, on_ranks, values
 
 PAIR = Mesh(2, ["numpy"] * 2)
@@ -218,7 +219,8 @@ def test_a_whole_tensor_on_the_left(device):
     whole = np.array([1, 2, 4], "float32")
     left, x = collectives.to_device(whole, device), distribute(whole, MIXED, "S[0]")
     for fn in BINARY:
-        assert type(result := fn(left, x)) is ShardedTensor
+        result = fn(left, x)
+        assert type(result) is ShardedTensor
         assert_is(result, fn(whole, whole))
 
 
@@ -296,6 +298,18 @@ def test_ranks_outside_the_mesh_wait_for_nobody():
 def test_what_is_refused(fn, error, text):
     with pytest.raises(error, match=text):
         fn(distribute(np.ones(3), PAIR, "S[0]"))
+
+
+def test_the_advice_of_errors_works():
+    x = distribute(np.array([True, False]), PAIR, "S[0]")
+    z, small = x * (2 + 1j), x.astype("uint8")
+    follow(lambda: -x, "`(.*)`", lambda code: -eval(code, {"x": x}), [-1, 0])
+    follow(
+        lambda: z.astype("f32"), "`(.*)`", lambda code: eval(code, {"x": z}).astype("f32"), [2, 0]
+    )
+    follow(lambda: small + 256, "with astype", lambda: small.astype("int16") + 256, [257, 256])
+    other = distribute(np.ones(2), Mesh(1, ["numpy"]), "R")
+    follow(lambda: x + other, "Redistribute", lambda: x + other.redistribute("R", PAIR), [2, 1])
 
 
 def test_what_fails_on_one_rank_raises_on_all():

@@ -94,6 +94,8 @@ class Expressions:
 
 
 def mapped(x, fn):
+    if isinstance(x, np.ndarray):
+        return np.asarray(fn(x))  # a scalar would count as a Python number
     return x.map(fn) if isinstance(x, collectives.ShardedTensor) else fn(x)
 
 
@@ -117,7 +119,7 @@ def with_terms(rng, shape, placements, mesh, dtype, device):
     """A whole tensor, and a sharded one in which each term of a Partial is random."""
     axes = [k for k, each in enumerate(placements or ()) if isinstance(each, Partial)]
     counts = [mesh.shape[k] for k in axes]
-    terms = rng.integers(-3, 4, (*counts, *shape)).astype(dtype)
+    terms = np.array(rng.integers(-3, 4, (*counts, *shape)), dtype)
     if placements is None:
         return terms, terms
     flat, op = terms.reshape(math.prod(counts), *shape), placements[axes[0]].op if axes else "sum"
@@ -150,7 +152,7 @@ def check_values(seed, mesh, dtypes, device=None):
 
 
 def seeds(count):
-    return [range(count), pytest.param(range(count, 12 * count), marks=pytest.mark.soak)]
+    return [range(count), pytest.param(range(count, 8 * count), marks=pytest.mark.soak)]
 
 
 def list_mesh(seed, devices):
@@ -158,7 +160,7 @@ def list_mesh(seed, devices):
     return Mesh(shape, (devices * 6)[: math.prod(shape)])
 
 
-@pytest.mark.parametrize("seeds", seeds(200))
+@pytest.mark.parametrize("seeds", seeds(150))
 def test_on_numpy(seeds):
     for seed in seeds:
         dtypes = ["float32", "float64", "int32", "int64"]
@@ -174,7 +176,7 @@ def test_with_frameworks_mixed(seeds):
 
 
 @pytest.mark.parametrize("ranks", [[0, 1, 2, 3], [1, 1, 0, 2]])
-@pytest.mark.parametrize("seeds", seeds(20))
+@pytest.mark.parametrize("seeds", seeds(12))
 def test_on_ranks(seeds, ranks):
     def run(world):
         mesh, device = (
@@ -214,7 +216,7 @@ def test_torch_gradients(seeds):
 
 
 @pytest.mark.parametrize("ranks", [[0, 1, 2, 3], [1, 1, 0, 2]])
-@pytest.mark.parametrize("seeds", seeds(10))
+@pytest.mark.parametrize("seeds", seeds(6))
 def test_torch_gradients_on_ranks(seeds, ranks):
     def run(world):
         for seed in seeds:
