@@ -14,7 +14,9 @@ from jax._src.lax.control_flow import loops
 
 def keep_in_loops(kind: type) -> None:
     """Have JAX hoist nothing from a loop that has an effect of this class."""
-    hoist: Any = loops._scan_known_hoisting
+    hoist: Any = getattr(loops, "_scan_known_hoisting", None)
+    if hoist is None:  # JAX 0.12 hoists nothing
+        return
     rules: Any = partial_eval.partial_eval_jaxpr_custom_rules
     under_remat = rules[loops.scan_p]
     # That rule hoists by one call in its midst, so this is a copy of it that calls another.
