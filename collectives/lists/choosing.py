@@ -98,8 +98,11 @@ class Chooser:
         for option, what in _needs(call, leaf):
             if option not in engine.options:
                 return Declined(f"it does not handle {what}")
+        local = self.backends[leaf.sources[0].device.backend].local
+        for spec in leaf.sources + leaf.targets:
+            if local and not local.handles(spec):
+                return Declined(f"{spec.device} has no {spec.dtype}")
         if "cast" not in engine.options and needs_cast(leaf):
-            local = self.backends[leaf.sources[0].device.backend].local
             dtypes = {leaf.dtype, *(source.dtype for source in leaf.sources)}
             if call.deterministic or local is None or not all(map(local.computes, dtypes)):
                 return Declined(f"the cast to {leaf.dtype} has to be made on the host")

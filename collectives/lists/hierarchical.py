@@ -50,7 +50,9 @@ def find_levels(chooser: Chooser, call: Call, leaf: Leaf) -> Levels | None:
         if _needs_preparing(call, leaf):
             local = chooser.backends[sources[0].device.backend].local
             dtypes = {leaf.dtype, _wide(leaf), *(source.dtype for source in sources)}
-            if local is None or not all(map(local.computes, dtypes)):
+            if not (
+                local and all(map(local.computes, dtypes)) and all(map(local.handles, sources))
+            ):
                 return False
         return accepted(_reduction(leaf, island))
 

@@ -102,7 +102,7 @@ class StepWriter:
             runner = engine.prepare(narrowed(call, [wire.leaf for wire in wires]))
             if not isinstance(runner, Declined):
                 return self._engine(engine, runner, call, wires)
-        for bucket in in_buckets(wires, attrgetter("leaf")):
+        for bucket in in_buckets(wires, attrgetter("leaf"), local):
             if not (local and self._bucket(engine, local, call, bucket)):
                 alone += bucket
         for wire in alone:

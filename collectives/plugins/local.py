@@ -76,6 +76,14 @@ class Local(ABC):
         """The same floats, with the positive quiet NaN in place of every other."""
         raise NotImplementedError("a Local that rounds as the host must define with_quiet_nans")
 
+    def handles(self, spec: TensorSpec) -> bool:
+        """Whether its device has this tensor's dtype at all. If not, calls go through the host."""
+        return True
+
+    def bitcasts(self, device: Device) -> bool:
+        """Whether `bitcast` is cheap on `device`. If not, each bucket there holds one dtype."""
+        return True
+
     def compile(self, function: Function) -> Function:
         """A faster form of a pure function of numbers and of tensors on one device."""
         return function

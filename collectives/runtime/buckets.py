@@ -104,9 +104,11 @@ def _copy(target: Array, source: Array) -> None:
         whole_arrays(target.dtype, target.shape, None, 1, False).run([source], [target])
 
 
-def in_buckets(items: Sequence[T], leaf_of: Callable[[T], Leaf]) -> list[list[T]]:
+def in_buckets(
+    items: Sequence[T], leaf_of: Callable[[T], Leaf], local: Local | None = None
+) -> list[list[T]]:
     """The items whose leaves may share a `Bucket`, in its order; and then each other one alone."""
-    key, size = cache(_bucket_key), cache(_nbytes)
+    key, size = cache(partial(_bucket_key, local)), cache(_nbytes)
     small = sorted(
         (item for item in items if key(leaf_of(item))),
         key=lambda item: -leaf_of(item).dtype.itemsize,
@@ -125,26 +127,27 @@ def _nbytes(leaf: Leaf) -> int:
     return max(spec.nbytes for spec in leaf.sources + leaf.targets)
 
 
-def _bucket_key(leaf: Leaf) -> Hashable:
+def _bucket_key(local: Local | None, leaf: Leaf) -> Hashable:
     """Equal for leaves that may share a bucket, and None for one that travels alone."""
     unusual = any(spec.traced or spec.device.spread for spec in leaf.sources + leaf.targets)
     if unusual or needs_cast(leaf) or not 0 < _nbytes(leaf) < SMALL_LEAF:
         return None
     devices = tuple(spec.device for spec in leaf.sources + leaf.targets)
-    return devices, leaf.op, leaf.op and leaf.dtype
+    as_bytes = not leaf.op and (local is None or all(map(local.bitcasts, devices)))
+    return devices, leaf.op, None if as_bytes else leaf.dtype.name
 
 
 class Bucket:
     """Leaves of the same devices, packed into one tensor for each member by the backend's copies.
 
-    A move packs any dtypes, as bytes; a reduction packs one. List the widest dtypes first, which
+    Several dtypes, which only a move may have, are packed as bytes. List the widest dtypes first, which
     keeps every piece aligned. What one member gives another is a segment of the bucket.
     """
 
     def __init__(self, local: Local, call: Call, leaves: Sequence[Leaf]) -> None:
         self._local, self._call, self._leaves = local, call, leaves
         first, self._row = leaves[0], row_of(call)
-        self._dtype = first.dtype if first.op else np.dtype(np.uint8)
+        self._dtype = first.dtype if all(leaf.dtype == first.dtype for leaf in leaves) else BYTE
         segments = call.receivers if self._row.splits else call.receivers[:1]
         sizes = tuple(
             tuple(self._offsets(sender, receiver)[-1] for receiver in segments)

@@ -245,6 +245,8 @@ def _assembly(
     specs = [spec, *(sources[held[position]] for position in used)]
     if any(each.device.backend != spec.device.backend for each in specs):
         return None
+    if not all(map(local.handles, specs)):
+        return None
     if all(each.device.on_host and not each.traced for each in specs):
         return None
     if exchange.op and not (exchange.op is ReduceOp.SUM and local.computes(spec.dtype)):

@@ -1,5 +1,6 @@
 """The memory that a group shares. It has no name, so it is gone with the last process to map it."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -16,6 +17,9 @@ from collectives.transports.wire import Mailboxes, aligned
 
 ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
 EPITAPH_BYTES = 4096  # with room for a hang report
+# Linux's numbers. conda's Pythons are built for an old glibc, and lack these and `os.memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1034, 2, 4
 _MESSAGE_BYTES = 1792 << 10  # of each rank, shared among its peers
 _MOST_RING_BYTES = 512 << 10
 _MOST_BOX_BYTES = 16 << 10  # so that a sender and its receiver soon copy side by side
@@ -59,10 +63,12 @@ def create(size: int) -> int:
     """A descriptor for a new segment. Every page exists and must stay, so no access can fault."""
     nbytes, descriptor = Layout(size).nbytes, -1
     try:
-        descriptor = os.memfd_create("collectives", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        libc = ctypes.CDLL(None, use_errno=True)
+        if (descriptor := libc.memfd_create(b"collectives", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, nbytes)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
     except OSError as error:
         if descriptor >= 0:
             os.close(descriptor)
@@ -86,7 +92,7 @@ class Segment:
         self.layout = layout = Layout(size)
         self._rank = rank
         try:
-            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            sealed = fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK
             if not sealed or os.fstat(descriptor).st_size != layout.nbytes:
                 raise PeerError(f"rank {maker} made a segment of another layout.", [maker])
             memory = mmap.mmap(descriptor, layout.nbytes)
