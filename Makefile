@@ -4,7 +4,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and each would compile what it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-BENCHMARKS ?= lists trees growth scaling small shm network redistribute layers weight_sync torch_backend jax_step
+BENCHMARKS ?= lists trees growth scaling small shm network redistribute sharded_mlp layers weight_sync torch_backend jax_step
 NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test soak bench package lint install

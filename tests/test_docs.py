@@ -38,6 +38,7 @@ def test_docstrings(name):
 
 COLLECTIVES = [name for name in vars(collectives.CollectiveOps) if not name.startswith("_")]
 GROUP_ONLY = ["barrier", "send", "recv", "replicate", "synchronize", "new_group", "split"]
+GROUP_ONLY += ["all_gather_object", "gather_object", "scatter_object"]
 OPERATIONS = [getattr(collectives.Dispatcher, name) for name in COLLECTIVES]
 OPERATIONS += [getattr(collectives.Group, name) for name in COLLECTIVES + GROUP_ONLY]
 

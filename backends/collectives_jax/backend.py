@@ -20,8 +20,8 @@ from collectives import (
     HeldShards,
     TensorSpec,
     UnsupportedError,
-    as_dtype,
 )
+from collectives_jax import keys
 from collectives_jax.local import WIDE_DTYPES, JaxLocal
 from collectives_jax.names import TRACED, device_for, jax_device, our_device, sharding_for
 from collectives_jax.shards import held_shards
@@ -33,17 +33,17 @@ Upload = Callable[[np.ndarray], jax.Array]
 
 @lru_cache(maxsize=4096)
 def _spec(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> TensorSpec:
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        raise UnsupportedError("it is a PRNG key. Pass jax.random.key_data(key).")
+    if not isinstance(dtype, np.dtype):
+        raise UnsupportedError(f"its dtype {dtype} has no form in host memory.")
     if sharding is None:
-        return TensorSpec(shape, as_dtype(dtype), TRACED, traced=True)
+        return TensorSpec(shape, dtype, TRACED, traced=True)
     if not sharding.is_fully_addressable:
         raise UnsupportedError(
             "it is spread over other processes' devices. Its shards are parts of one array: call "
             "jax.experimental.multihost_utils.process_allgather(x, tiled=True) in every process, "
             "and pass that. To move the shards themselves, use collectives_jax.interop.from_jax."
         )
-    return TensorSpec(shape, as_dtype(dtype), device_for(sharding))
+    return TensorSpec(shape, dtype, device_for(sharding))
 
 
 def _direct_upload(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Upload:
@@ -77,6 +77,13 @@ def _upload(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Upload:
     return upload
 
 
+@lru_cache(maxsize=256)
+def _holds(dtype: np.dtype) -> bool:
+    if dtype.names:
+        return keys.algorithm_of(dtype) is not None
+    return getattr(getattr(jnp, dtype.name, None), "dtype", None) is not None
+
+
 def _check_fits(shape: tuple[int, ...], sharding: Sharding) -> None:
     try:
         sharding.shard_shape(shape)
@@ -105,6 +112,7 @@ def _plain(key: object) -> object:
 class JaxBackend(Backend):
     name = "jax"
     priority = -10
+    raw_dtypes = True
     local = JaxLocal()
     transforms = JaxTransforms()
 
@@ -115,16 +123,20 @@ class JaxBackend(Backend):
         return isinstance(value, jax.Array | Tracer)
 
     def describe(self, tensor: Any) -> TensorSpec:
+        if keys.is_key(dtype := tensor.dtype):
+            dtype = keys.host_dtype(tensor)
         if isinstance(tensor, Tracer):
-            return _spec(tensor.shape, tensor.dtype, None)
+            return _spec(tensor.shape, dtype, None)
         if tensor.is_deleted():
             raise UnsupportedError("it has been deleted, or donated to a jitted function.")
-        return _spec(tensor.shape, tensor.dtype, tensor.sharding)
+        return _spec(tensor.shape, dtype, tensor.sharding)
 
     def is_weak(self, tensor: jax.Array) -> bool:
-        return tensor.weak_type
+        return getattr(tensor, "weak_type", False)
 
     def inherit(self, result: jax.Array, like: Sequence[jax.Array], weak: bool) -> jax.Array:
+        if keys.is_key(result.dtype):
+            return result
         commitments = [each.committed for each in like if not isinstance(each, Tracer)]
         return restated(result, weak, any(commitments) if commitments else None)
 
@@ -155,6 +167,8 @@ class JaxBackend(Backend):
     def check_result(self, spec: TensorSpec) -> None:
         if spec.device.spread:
             _check_fits(spec.shape, sharding_for(spec.device))
+        if not _holds(spec.dtype):
+            raise UnsupportedError(f"JAX has no {spec.dtype}. Receive it on 'numpy'.")
         if spec.dtype in WIDE_DTYPES and not jax.enable_x64.value:
             raise UnsupportedError(
                 f"JAX would narrow {spec.dtype} to 32 bits. Turn on jax_enable_x64. If narrowing "
@@ -176,9 +190,11 @@ class JaxBackend(Backend):
         return partial(jax.enable_x64, jax.enable_x64.value)
 
     def to_host(self, tensor: jax.Array) -> np.ndarray:
-        return np.asarray(tensor)
+        return keys.to_host(tensor) if keys.is_key(tensor.dtype) else np.asarray(tensor)
 
     def start_download(self, tensor: jax.Array) -> Callable[[], np.ndarray]:
+        if keys.is_key(tensor.dtype):
+            return super().start_download(tensor)
         # JAX keeps a downloaded copy for as long as the array lives, so download a twin of it.
         shards = [shard.data for shard in tensor.addressable_shards]
         twin = jax.make_array_from_single_device_arrays(tensor.shape, tensor.sharding, shards)
@@ -186,4 +202,8 @@ class JaxBackend(Backend):
         return lambda: np.asarray(twin)
 
     def from_host(self, array: np.ndarray, device: Device) -> jax.Array:
+        if array.dtype.names:
+            words = self.from_host(array[array.dtype.names[0]].copy(), device)
+            with jax.core.eval_context():
+                return jax.random.wrap_key_data(words, impl=keys.algorithm_of(array.dtype))  # type: ignore[no-any-return]
         return _upload(array.shape, array.dtype, device)(array)

@@ -21,7 +21,15 @@ _ARITHMETIC = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "_
 
 @lru_cache(maxsize=4096)
 def _spec(shape: tuple[int, ...], dtype: np.dtype) -> TensorSpec:
-    return TensorSpec(shape, as_dtype(dtype), _DEVICE)
+    if dtype.hasobject or dtype.kind == "T":
+        raise UnsupportedError(
+            f"its dtype {dtype} has no fixed item size. Pass `x.tolist()`, or convert it, as with "
+            "x.astype(float)."
+        )
+    try:
+        return TensorSpec(shape, as_dtype(dtype), _DEVICE)
+    except UnsupportedError:
+        return TensorSpec(shape, dtype if dtype.isnative else dtype.newbyteorder("="), _DEVICE)
 
 
 @lru_cache(maxsize=256)
@@ -44,6 +52,7 @@ def _check_class(kind: type, dtype: np.dtype[np.generic]) -> None:
 class NumpyBackend(Backend):
     name = "numpy"
     priority = -10
+    raw_dtypes = True
 
     def version(self) -> str:
         return np.__version__
@@ -60,7 +69,7 @@ class NumpyBackend(Backend):
     def describe(self, tensor: np.ndarray) -> TensorSpec:
         spec = _spec(tensor.shape, tensor.dtype)
         kind: type = type(tensor)
-        if kind is not np.ndarray and kind is not tensor.dtype.type:
+        if kind is not np.ndarray and kind is not tensor.dtype.type and tensor.itemsize:
             _check_class(kind, tensor.dtype)
         return spec
 

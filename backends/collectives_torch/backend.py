@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from collectives import (
 )
 from collectives_torch import direct, host, modes, streams, writes
 from collectives_torch.autograd import TorchAutograd
+from collectives_torch.batches import batch_container
 from collectives_torch.local import TorchLocal
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
 from collectives_torch.readable import check_readable
@@ -44,6 +46,7 @@ def _spec(shape: torch.Size, dtype: torch.dtype, device: torch.device, needs: bo
 class TorchBackend(Backend):
     name = "torch"
     priority = -10
+    raw_dtypes = True
     local = TorchLocal()
     autograd = TorchAutograd()
 
@@ -97,6 +100,9 @@ class TorchBackend(Backend):
                 f"there is no device '{device}'. torch has {', '.join(map(str, known))}."
             )
         return device
+
+    def container(self, kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+        return batch_container(kind)
 
     def shards(self, tensor: torch.Tensor) -> HeldShards | None:
         return held_shards(tensor)
@@ -198,6 +204,9 @@ class TorchBackend(Backend):
 
     def write(self, out: torch.Tensor, value: torch.Tensor) -> None:
         writes.announce_write(out)
+        if (dtype := numpy_dtype(out.dtype)).names:  # torch may have no copy for it
+            bits = torch_dtype(np.dtype(f"i{dtype.itemsize}"))
+            out, value = out.view(bits), value.view(bits)
         out.data.copy_(value)
 
     def writable_view(self, out: torch.Tensor) -> np.ndarray | None:

@@ -45,6 +45,14 @@ class TorchLocal(Local):
     def slice(self, tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
         return tensor.narrow(dim, start, stop - start)
 
+    def view(
+        self, tensor: Tensor, start: tuple[int, ...], axes: Sequence[tuple[int, int, int]]
+    ) -> Tensor:
+        strides = tensor.stride()
+        offset = tensor.storage_offset() + sum(i * stride for i, stride in zip(start, strides))
+        shape, steps = [n for n, _, _ in axes], [strides[dim] * step for _, dim, step in axes]
+        return tensor.detach().as_strided(shape, steps, offset)
+
     def concat(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
         with torch.autocast(tensors[0].device.type, enabled=False):  # it refuses other halves
             return torch.cat(list(tensors), dim).contiguous()

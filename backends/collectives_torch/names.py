@@ -7,13 +7,24 @@ import torch
 
 from collectives import Device, UnsupportedError, as_dtype
 
-numpy_dtype = cache(as_dtype)
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    """One that NumPy lacks, such as float4_e2m1fn_x2, is a structure that is named after it."""
+    try:
+        return as_dtype(dtype)
+    except UnsupportedError:
+        return np.dtype([(str(dtype), f"u{dtype.itemsize}")])
 
 
 @cache
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    found = getattr(torch, dtype.name, None)
-    if not isinstance(found, torch.dtype):
+    found = vars(torch).get(dtype.names[0].removeprefix("torch.") if dtype.names else dtype.name)
+    if (
+        not isinstance(found, torch.dtype)
+        or numpy_dtype(found) != dtype
+        or str(found).startswith("torch.q")
+    ):
         raise UnsupportedError(
             f"torch has no {dtype}. Cast first to one that it has, or give a collective dtype=."
         )

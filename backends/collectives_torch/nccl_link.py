@@ -90,6 +90,9 @@ class NcclLink(GlooLink):
         )
         return made
 
+    def accelerator(self) -> Device:
+        return Device("torch", "cuda", torch.cuda.current_device())
+
     def overlap(
         self, tensors: Sequence[object], devices: Collection[Device]
     ) -> AbstractContextManager[Callable[[], None]] | None:

@@ -32,3 +32,7 @@ class Options(TypedDict, total=False):
 class GatherOptions(Options, total=False):
     root: int
     stack: bool
+
+
+class PaddedOptions(GatherOptions, total=False):
+    pad: Tree

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from collectives.core.dtypes import DType
+from collectives.core.dtypes import DType, Kind, dtype_text, kind_of
 from collectives.core.operations import OPERATIONS, Operation
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Sizes
@@ -88,3 +88,9 @@ def needs_cast(leaf: Leaf) -> bool:
 
 def after_cast(leaf: Leaf) -> Leaf:
     return leaf._replace(sources=tuple(each._replace(dtype=leaf.dtype) for each in leaf.sources))
+
+
+def why_raw(leaf: Leaf) -> str | None:
+    """Plugins are handed only the dtypes that `as_dtype` takes."""
+    raw = (spec.dtype for spec in leaf.sources if kind_of(spec.dtype) is Kind.RAW)
+    return next((f"{dtype_text(dtype)} is moved only on the host" for dtype in raw), None)

@@ -20,6 +20,7 @@ class Kind(Enum):
     INT = "int"
     FLOAT = "float"
     COMPLEX = "complex"
+    RAW = "raw"  # any other with a fixed item size: it is moved, and never computed with
 
 
 _ML_FLOATS = (
@@ -107,7 +108,21 @@ def _name_of(value: Any) -> str:
 
 @cache
 def kind_of(dtype: DType) -> Kind:
-    return _KINDS[dtype.name]
+    return _KINDS.get(dtype.name, Kind.RAW)
+
+
+def dtype_text(dtype: DType) -> str:
+    """Its name. A backend names a dtype that NumPy lacks by the one field of a structure."""
+    return dtype.names[0] if dtype.names and len(dtype.names) == 1 else str(dtype)
+
+
+def is_prng_key(dtype: DType) -> bool:
+    return dtype.names is not None and dtype_text(dtype).startswith("prng_key<")
+
+
+def holds_numbers(dtype: DType) -> bool:
+    """False for text, and for what JAX calls the gradient of an integer."""
+    return dtype.kind not in "US" and dtype.itemsize > 0
 
 
 def accumulator(dtype: DType) -> DType:

@@ -1,5 +1,6 @@
 """Python numbers as members. They behave as in Python: ints never wrap, and mix with floats."""
 
+import cmath
 import functools
 import math
 import operator
@@ -33,10 +34,29 @@ def dtype_of_numbers(dtypes: Sequence[DType], op: ReduceOp | None) -> DType:
 
 
 def stays_in_python(leaf: Leaf) -> bool:
-    """Whether a leaf is worked out on Python numbers, with no array, so that ints never wrap."""
+    """Whether a leaf is worked out on Python numbers, with no array, so that ints never wrap.
+
+    A static leaf is too.
+    """
     if leaf.stack or any(source.device is not PYTHON for source in leaf.sources):
         return False
-    return leaf.dtype == dtype_of_numbers([source.dtype for source in leaf.sources], leaf.op)
+    return not leaf.dtype.itemsize or leaf.dtype == dtype_of_numbers(
+        [source.dtype for source in leaf.sources], leaf.op
+    )
+
+
+def check_fits(number: Number, dtype: DType) -> None:
+    """Refuse a number that is out of the range of the tensors beside it."""
+    with np.errstate(all="ignore"):
+        try:
+            fits = bool(np.isfinite(np.array(number, dtype))) or not cmath.isfinite(number)
+        except OverflowError:
+            fits = False
+    if not fits:
+        raise ArgumentError(
+            f"the Python number {number} does not fit in {dtype}, the dtype of the tensors beside "
+            "it. Give the call a wider dtype=."
+        )
 
 
 def number_result(

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from collectives.core.dtypes import DType, Kind, kind_of
+from collectives.core.dtypes import DType, Kind, dtype_text, kind_of
 from collectives.core.errors import ArgumentError, UnsupportedError
 
 
@@ -45,6 +45,7 @@ _DEFINED = {
     Kind.INT: ROUNDING | _ORDERING | _BITWISE,
     Kind.BOOL: _BITWISE.union(_ON_BOOLS),
     Kind.COMPLEX: ROUNDING,
+    Kind.RAW: frozenset(),
 }
 # A mean of integers is truncated, so a mean of bools needs floats.
 _CAST_FOR = {ReduceOp.ANY: "bool", ReduceOp.ALL: "bool", ReduceOp.MEAN: "float32"}
@@ -66,6 +67,10 @@ def parse_op(op: object) -> ReduceOp:
 def fold_for(op: ReduceOp, dtype: DType) -> ReduceOp:
     """The fold that gives `op` on `dtype`. On bools, that is always `and`, `or` or `xor`."""
     kind = kind_of(dtype)
+    if kind is Kind.RAW:
+        raise UnsupportedError(
+            f"{dtype_text(dtype)} can be moved and gathered, but not reduced. Convert it first."
+        )
     if op not in _DEFINED[kind]:
         choices = ", ".join(repr(str(each)) for each in ReduceOp if each in _DEFINED[kind])
         example = _CAST_FOR.get(op, "int32")

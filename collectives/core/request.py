@@ -28,6 +28,7 @@ class Request(NamedTuple):
     devices: tuple[Device, ...] = ()  # of the receivers, where there is one sender
     offset: int = 1
     wrap: bool = True
+    padded: bool = False
 
 
 def parse_int(value: Any, name: str) -> int:

@@ -1,12 +1,21 @@
 """The checks and shape rules: from a request and the members' specs to a `Call`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
-from collectives.core.call import Call, Leaf
-from collectives.core.dtypes import DType, Kind, accumulator, kind_of
+from collectives.core.call import Call, Leaf, needs_cast
+from collectives.core.dtypes import (
+    DType,
+    Kind,
+    accumulator,
+    dtype_text,
+    holds_numbers,
+    is_prng_key,
+    kind_of,
+)
 from collectives.core.errors import (
     ArgumentError,
     CollectiveError,
@@ -15,11 +24,12 @@ from collectives.core.errors import (
     UnsupportedError,
     add_context,
 )
-from collectives.core.numbers import PYTHON, dtype_of_numbers
+from collectives.core.numbers import PYTHON, dtype_of_numbers, stays_in_python
 from collectives.core.operations import OPERATIONS
 from collectives.core.reductions import ReduceOp, fold_for
 from collectives.core.request import Request, Sizes
-from collectives.core.specs import Device, Shape, TensorSpec
+from collectives.core.specs import SENDER, Device, Shape, TensorSpec
+from collectives.core.statics import is_static
 
 Specs = tuple[TensorSpec, ...]
 _MAX_DIMS = 64  # NumPy's
@@ -71,9 +81,23 @@ def build_call(
     return replace(call, leaves=tuple(built[sources] for sources in leaves))
 
 
+@contextmanager
+def scatter_advice(operation: str, x: object) -> Iterator[None]:
+    """Add to an error that `scatter([a, b])` is not what it is in torch and MPI."""
+    try:
+        yield
+    except CollectiveError as error:
+        if operation == "scatter" and type(x) in (list, tuple) and "_object" not in str(error):
+            error.args = (
+                f"{error} scatter reads a list as a tree, and splits every tensor in it. To give "
+                "each rank one entry, a Group has scatter_object.",
+            )
+        raise
+
+
 def must_agree(request: Request, leaf: Leaf) -> bool:
     """Whether this is a bool leaf under a mean, which passes through only if all members agree."""
-    return request.op is ReduceOp.MEAN and leaf.op is not ReduceOp.MEAN
+    return request.op is ReduceOp.MEAN and leaf.op not in (ReduceOp.MEAN, None)
 
 
 class _Rules:
@@ -84,6 +108,8 @@ class _Rules:
 
     def leaf(self, sources: Specs) -> Leaf:
         request, row = self.request, self.row
+        if any(map(is_static, sources)):
+            return self._static(sources)
         dtype = self._dtype(sources)
         self._check_spread(sources)
         split_dim = concat_dim = None
@@ -97,6 +123,7 @@ class _Rules:
             sources, (), dtype, self._op(dtype), split_dim, sizes, concat_dim, request.stack
         )
         devices = request.devices or [source.device for source in sources]
+        devices = [sources[0].device if device is SENDER else device for device in devices]
         traced = any(source.traced for source in sources)
         targets = tuple(
             TensorSpec(shape, dtype, devices[member], False, traced)
@@ -106,13 +133,37 @@ class _Rules:
             targets = tuple(target._replace(device=PYTHON) for target in targets)
         return leaf._replace(targets=targets)
 
+    def _static(self, sources: Specs) -> Leaf:
+        first = next(member for member, spec in enumerate(sources) if is_static(spec))
+        for member, spec in enumerate(sources):
+            if spec != sources[first]:
+                what = "a number" if spec.device is PYTHON and not is_static(spec) else "a tensor"
+                raise MismatchError(
+                    f"{self.noun} {first} is {dtype_text(sources[first].dtype)}, but {self.noun} "
+                    f"{member} is {dtype_text(spec.dtype) if is_static(spec) else what}."
+                )
+        splits = self.row.splits and self.row.combine != "fold"
+        if splits or (self.row.combine and not self.in_tree):
+            other = "scatter_object" if self.row.senders == "one" else "all_gather_object"
+            raise UnsupportedError(
+                f"{self.noun} 0 is {dtype_text(sources[0].dtype)}, which cannot be "
+                f"{'split' if splits else 'reduced or joined'}. For a whole value of any kind on "
+                f"each rank, a Group has {other}."
+            )
+        return Leaf(sources, sources[:1] * len(self.receivers), sources[0].dtype)
+
     def _name(self, sources: Specs, member: int) -> str:
         return f"{self.noun} {member} ({sources[member].device})"
 
     def _dtype(self, sources: Specs) -> DType:
-        dtype = self.request.dtype
-        if dtype is not None:
+        dtype, own = self.request.dtype, sources[0].dtype
+        if dtype is not None and holds_numbers(own) and not is_prng_key(own):
             for member, source in enumerate(sources):
+                if source.dtype.names or source.dtype.kind in "USMm":
+                    raise UnsupportedError(
+                        f"{self._name(sources, member)} is {dtype_text(source.dtype)}, which has "
+                        "no casts. Leave dtype= out."
+                    )
                 if kind_of(source.dtype) is Kind.COMPLEX and kind_of(dtype) is not Kind.COMPLEX:
                     raise UnsupportedError(
                         f"{self._name(sources, member)} is {source.dtype}, and dtype={dtype} would "
@@ -121,13 +172,14 @@ class _Rules:
             return dtype
         if all(source.device is PYTHON for source in sources):
             return dtype_of_numbers([source.dtype for source in sources], self.request.op)
-        first = sources[0].dtype
+        tensor = next(member for member, spec in enumerate(sources) if spec.device is not PYTHON)
+        first = sources[tensor].dtype
         for member, source in enumerate(sources):
-            if source.dtype != first:
+            if source.dtype != first and not _yields(source, first):
                 raise MismatchError(
-                    f"{self._name(sources, member)} is {source.dtype}, but "
-                    f"{self._name(sources, 0)} is {first}. {self.noun.title()}s must share a "
-                    f"dtype; cast one, or {_cast_advice(sources)}"
+                    f"{self._name(sources, member)} is {dtype_text(source.dtype)}, but "
+                    f"{self._name(sources, tensor)} is {dtype_text(first)}. {self.noun.title()}s "
+                    f"must share a dtype; cast one{_cast_advice(sources)}"
                 )
         return first
 
@@ -172,10 +224,12 @@ class _Rules:
         for member, source in enumerate(sources):
             if source.shape != first and fixed(source.shape) != fixed(first):
                 rule = "be equal" if free_dim is None else f"be equal except along dim {free_dim}"
+                gathers = self.row.combine == "join" and not self.row.splits
+                pad = " To pad the shorter ones, pass pad=0, or another value."
                 raise MismatchError(
                     f"{self._name(sources, member)} has shape {source.shape}, but "
                     f"{self._name(sources, 0)} has shape {first}. Shapes must {rule}; nothing is "
-                    "broadcast."
+                    "broadcast." + pad * (gathers and len(first) == len(source.shape))
                 )
 
     def _sizes(self, sources: Specs, dim: int, concat_dim: int | None) -> tuple[Sizes, ...]:
@@ -228,8 +282,29 @@ def _result_shapes(call: Call, leaf: Leaf) -> list[Shape]:
     return [(*shape[:dim], n, *shape[dim + 1 :]) for shape, n in zip(shapes, lengths)]
 
 
+def _yields(source: TensorSpec, dtype: DType) -> bool:
+    """Whether it is a Python number that takes the dtype of a tensor beside it, as in `x + 0.0`."""
+    kinds = [Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.COMPLEX]
+    if source.device is not PYTHON or kind_of(dtype) is Kind.RAW:
+        return False
+    return kinds.index(kind_of(source.dtype)) <= kinds.index(kind_of(dtype))
+
+
+def numbers_beside_tensors(request: Request, call: Call) -> list[tuple[int, int, DType]]:
+    """The leaf and the source of each Python number that takes another dtype, and that dtype."""
+    mixed = {leaf for leaf in set(call.leaves) if PYTHON in leaf.devices and needs_cast(leaf)}
+    return [
+        (index, member, leaf.dtype)
+        for index, leaf in enumerate(call.leaves if mixed and request.dtype is None else ())
+        for member, source in enumerate(leaf.sources)
+        if leaf in mixed and source.device is PYTHON and not stays_in_python(leaf)
+    ]
+
+
 def _cast_advice(sources: Specs) -> str:
     """Names a dtype that every member's device is sure to hold, and says if values may change."""
+    if any(kind_of(source.dtype) is Kind.RAW for source in sources):
+        return "."
     # NumPy promotes bfloat16 and the float8s wrongly or not at all.
     dtypes = {s.dtype if s.dtype == np.float16 else accumulator(s.dtype) for s in sources}
     common = np.result_type(*dtypes)
@@ -241,7 +316,7 @@ def _cast_advice(sources: Specs) -> str:
     if name in _HALVED and unsure:
         name, exact = _HALVED[name], False
     loss = "" if exact else f" That changes any value that {name} cannot hold."
-    return f'pass dtype="{name}" to cast all.{loss}'
+    return f', or pass dtype="{name}" to cast all.{loss}'
 
 
 def _has_64_bits(device: Device) -> bool:

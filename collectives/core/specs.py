@@ -81,6 +81,10 @@ _interned: WeakValueDictionary[Hashable, Device] = WeakValueDictionary()
 _interning = fork_safe_lock()
 
 
+SENDER = Device("sender")
+"""As a receiver's device: each leaf lands in the sender's framework and kind of device."""
+
+
 class TensorSpec(NamedTuple):
     """A tensor's shape, dtype and device, and the two states that change how a call runs.
 

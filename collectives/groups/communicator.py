@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from collectives.core.errors import ArgumentError, CollectiveError, PeerError
 from collectives.core.request import Request
-from collectives.core.specs import Device, Tree
+from collectives.core.specs import SENDER, Device, Tree
 from collectives.core.weights import Weights
 from collectives.groups import blame
 from collectives.groups.algorithms.select import AlgorithmName, parse_algorithm
@@ -25,6 +25,7 @@ from collectives.groups.handshake.protocol import Handshake, Proposal, RankPlan,
 from collectives.groups.hangs.recorder import Entry, Recorder, site_of
 from collectives.groups.hangs.sites import Site
 from collectives.groups.hangs.status import WORLD
+from collectives.groups.padding import fitted_value
 from collectives.groups.replay import hooks, rank_kind
 from collectives.groups.snapshots import Snapshot
 from collectives.groups.work_queue import WorkQueues
@@ -66,6 +67,10 @@ class Completed(NamedTuple):
     number: int
     weights: Weights | None
     agreement: Agreement
+
+
+class _Later(partial[Tree]):
+    """An `x` that is made within its call, so that all ranks hear of an error in making it."""
 
 
 def _with_site(parse: Callable[[], CallOptions], entry: Entry) -> CallOptions:
@@ -170,7 +175,9 @@ class Communicator:
             later = held.parsed(parse, check=miss is not Miss.SHARED)
             issued = held.x, held.out, False, miss, arguments, (self.world.device, self.algorithm)
             call = partial(self.call_in_turn, later, *issued)
-            devices = miss is not _SHARED and held.accelerators(self.world.device)
+            devices = miss is not _SHARED and held.accelerators(
+                partial(self.home, default=self.world.device)
+            )
             if devices and (overlap := self.link.overlap(held.tensors, devices)):
                 return queue.launch(entry, lambda: held.finish(call()), overlap)
             return queue.submit(entry, lambda: held.finish(call()))
@@ -209,7 +216,9 @@ class Communicator:
                 shared = replays.take_frames() or self.link.finish_share(self.timeout)  # type: ignore[attr-defined]
             try:
                 options = parse()
-                invocation, description = self._describe(options, x, out, device, algorithm)
+                value = x() if type(x) is _Later else x
+                home = self.home(options.device, device)
+                invocation, description = self._describe(options, value, out, home, algorithm)
                 scalars = description.scalars(invocation) if description.has_scalars else b""
             except Exception as error:
                 if shared:
@@ -239,12 +248,19 @@ class Communicator:
                 self.abort(error)
             raise
         else:
+            if proposal.agreement.fitted:
+                fit = _Later(fitted_value, proposal.agreement, invocation, self.link.rank, device)
+                return self.call_in_turn(parse, fit, out, blocking, settings=(device, algorithm))
             if miss is not None and miss is not _DECLINED and not self.ended:
                 self._record(miss, proposal, arguments, x, invocation, result, device)
                 if algorithm != self.algorithm:  # it was set meanwhile
                     replays.forget()
             return result
         raise refused
+
+    def home(self, asked: Device | None, default: Device) -> Device:
+        """The default device of a call. For the sender's, it is the one that the link prefers."""
+        return (asked is SENDER and default.on_host and self.link.accelerator()) or default
 
     def _record(
         self,

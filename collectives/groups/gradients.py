@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
 from collectives.core.call import Call, Leaf, row_of
-from collectives.core.dtypes import accumulator
+from collectives.core.dtypes import Kind, accumulator, kind_of
 from collectives.core.errors import GradientError
 from collectives.core.numbers import PYTHON
 from collectives.core.reductions import ReduceOp
@@ -238,7 +238,7 @@ def _replicate(
 
 
 def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
-    if spec.device is PYTHON:
+    if spec.device is PYTHON or kind_of(spec.dtype) is Kind.RAW:
         return tensor
     backend = registry.catalog.backends[spec.device.backend]
     if backend.local:

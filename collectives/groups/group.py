@@ -19,6 +19,7 @@ from collectives.groups.hangs.recorder import Recorder
 from collectives.groups.hangs.switches import check_call_sites
 from collectives.groups.leaving import leave
 from collectives.groups.messages import Messages
+from collectives.groups.objects import ObjectOperations
 from collectives.groups.operations import Explaining, Operations, Untraced
 from collectives.groups.planner import plan_call
 from collectives.groups.point_to_point import PointToPoint
@@ -31,7 +32,7 @@ from collectives.runtime.plan import Explanation
 from collectives.runtime.runner import entry_point, traceable
 
 
-class Group(Operations, PointToPoint):
+class Group(Operations, PointToPoint, ObjectOperations):
     """Ranks that make the same calls in the same order.
 
     Get one from `launch`, `init`, `connect` or `wrap`. `rank`, `root`, `src` and `dst` are

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from collectives.core.dtypes import Array
+from collectives.core.dtypes import Array, Kind, kind_of
 from collectives.core.errors import PeerError
 from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Specs, Tree
@@ -22,6 +22,7 @@ from collectives.groups.handshake.headers import (
     Header,
     InlineScalars,
     Refusal,
+    fits_specs,
     kind_part,
     read_header,
     read_scalars,
@@ -49,14 +50,14 @@ class Packing:
 
     def __init__(self, specs: Specs, on_devices: bool = False) -> None:
         self.numbers = numbers_among(specs)
+        self.number_specs = [specs[leaf] for leaf in self.numbers]
         self.tensors = sorted(set(range(len(specs))) - set(self.numbers))
         self.specs = [specs[leaf] for leaf in self.tensors]
         sizes = [spec.nbytes for spec in self.specs]
-        devices = [spec.device for spec in self.specs if spec.size and not spec.device.on_host]
-        self.device = devices[0] if on_devices and devices else None
-        self.kept = [
-            i for i, each in enumerate(self.specs) if each.device is self.device and sizes[i]
-        ]
+        plain = (i for i, spec in enumerate(self.specs) if kind_of(spec.dtype) is not Kind.RAW)
+        devices = {i: self.specs[i].device for i in plain if on_devices and sizes[i]}
+        self.device = next((device for device in devices.values() if not device.on_host), None)
+        self.kept = [i for i, device in devices.items() if device is self.device]
 
         def batched(leaves: Iterable[int]) -> list[list[int]]:
             return batches(
@@ -330,7 +331,7 @@ class Inbox:
         with reading(peer):
             header, packing = self._contents.get(text) or self._parse(text)
             scalars = read_scalars(body[scalars_at:start].tobytes())
-            if len(scalars.numbers) != len(packing.numbers) or nbytes != packing.nbytes[0]:
+            if not fits_specs(scalars.numbers, packing.number_specs) or nbytes != packing.nbytes[0]:
                 raise ValueError("the message does not fit it")
         return Message(tag, text, header, scalars, packing, [body[start:]])
 

@@ -56,6 +56,11 @@ class SendPlan:
         send_kept = partial(self._send_kept, invocation, peer) if self.packing.kept else None
         return self._staged(invocation), send_kept
 
+    def read_all(self, invocation: Invocation) -> list[Array]:
+        """All the tensors, in host memory."""
+        arrays = self._staged(invocation) | self._kept(invocation)
+        return [arrays[position] for position in sorted(arrays)]
+
     def _send_kept(self, invocation: Invocation, peer: int) -> _Arrays:
         link, timeout, on_device = (
             self._communicator.link,
@@ -112,7 +117,7 @@ class RecvPlan:
         buffers = OutputBuffers(layout, invocation) if out is not None and layout.targets else None
         results: list[Tensor] = [None] * len(layout.targets)
         for place, number in zip(self._numbers, message.scalars.numbers):
-            results[place] = self.results.number(number, place)
+            results[place] = self.results.number(invocation, number, place)
         finishes: dict[int, Callable[[], Tensor]] = {}
 
         def room(chosen: list[int], allocation: Allocation) -> _Arrays:

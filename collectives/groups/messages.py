@@ -161,7 +161,7 @@ class Messages:
             return self._any_source.receive(tag, from_peer, posted)
         options = _RECV._replace(device=device) if device else _RECV
         invocation, description = self._describe(
-            options, None, out, self._communicator.world.device
+            options, None, out, self._communicator.home(device, self._communicator.world.device)
         )
         plan: RecvPlan | None = None
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from collectives.core.call import Call, Leaf, after_cast, needs_cast, row_of, senders_of
+from collectives.core.call import Call, Leaf, after_cast, needs_cast, row_of, senders_of, why_raw
 from collectives.core.dtypes import Kind, kind_of
 from collectives.core.errors import PluginError
 from collectives.core.reductions import ROUNDING, ReduceOp
@@ -76,6 +76,8 @@ class DeviceRoutes:
 
     def _way(self, leaf: Leaf) -> tuple[str, Run] | Declined:
         call, local = self._call, self._local(leaf)
+        if reason := why_raw(leaf):
+            return Declined(reason)
         if needs_cast(leaf):
             dtypes = {leaf.dtype, *(source.dtype for source in leaf.sources)}
             if call.deterministic or local is None or not all(map(local.computes, dtypes)):

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
-from collectives.core.annotations import GatherOptions, Grad, Op, Options, Route, T
+from collectives.core.annotations import Grad, Op, Options, PaddedOptions, Route, T
 from collectives.core.dtypes import Array
 from collectives.core.specs import Tree
 from collectives.groups.communicator import Communicator
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
     class _AllGather(Options, total=False):
         stack: bool
+        pad: Tree
         grad: Grad
 
     class _Scatter(_Split, total=False):
@@ -275,11 +276,14 @@ class Operations:
         dtype: object = None,
         route: Route = "auto",
         async_op: bool = False,
+        pad: Tree = None,
     ) -> object:
         """Concatenate all ranks' `x` along `dim`, in rank order, and return that on every rank.
 
         Their lengths along `dim` may differ, and add up; their other dims match. With `stack`, they
         have one shape, and the result has a new dim at `dim`, with an entry for each rank.
+        With `pad`, the other dims are filled at their ends with that number, up to the longest; for
+        a tree, it may be a tree of numbers. An idle rank passes None, or a tensor with no elements.
         `return_sizes` adds a list of the lengths; for a tree, a tree of such lists.
         See `Group` for `grad`, `out`, `dtype`, `route` and `async_op`.
 
@@ -294,6 +298,7 @@ class Operations:
             async_op,
             concat_dim=dim,
             stack=stack,
+            pad=pad,
             return_sizes=return_sizes,
             grad=grad,
             dtype=dtype,
@@ -302,23 +307,23 @@ class Operations:
 
     @overload
     def gather(
-        self, x: complex, dim: int = ..., *, async_op: No = ..., **kw: Unpack[GatherOptions]
+        self, x: complex, dim: int = ..., *, async_op: No = ..., **kw: Unpack[PaddedOptions]
     ) -> Array | None: ...
     @overload
     def gather(
-        self, x: complex, dim: int = ..., *, async_op: Yes, **kw: Unpack[GatherOptions]
+        self, x: complex, dim: int = ..., *, async_op: Yes, **kw: Unpack[PaddedOptions]
     ) -> Future[Array | None]: ...
     @overload
     def gather(
-        self, x: T, dim: int = ..., *, async_op: No = ..., **kw: Unpack[GatherOptions]
+        self, x: T, dim: int = ..., *, async_op: No = ..., **kw: Unpack[PaddedOptions]
     ) -> T | None: ...
     @overload
     def gather(
-        self, x: T, dim: int = ..., *, async_op: Yes, **kw: Unpack[GatherOptions]
+        self, x: T, dim: int = ..., *, async_op: Yes, **kw: Unpack[PaddedOptions]
     ) -> Future[T | None]: ...
     @overload
     def gather(
-        self, x: T, dim: int = ..., *, async_op: bool = ..., **kw: Unpack[GatherOptions]
+        self, x: T, dim: int = ..., *, async_op: bool = ..., **kw: Unpack[PaddedOptions]
     ) -> Any: ...
     @traceable
     def gather(
@@ -332,11 +337,13 @@ class Operations:
         dtype: object = None,
         route: Route = "auto",
         async_op: bool = False,
+        pad: Tree = None,
     ) -> object:
         """Concatenate all ranks' `x` along `dim`, and return that on `root`. The others get None.
 
         Their lengths along `dim` may differ, and add up; their other dims match. With `stack`, they
         have one shape, and the result has a new dim at `dim`, with an entry for each rank.
+        `pad` and idle ranks are as in `all_gather`.
         See `Group` for `out`, `dtype`, `route` and `async_op`.
 
         >>> collectives.launch(lambda world: world.gather(world.rank, stack=True), 2)
@@ -350,6 +357,7 @@ class Operations:
             concat_dim=dim,
             root=root,
             stack=stack,
+            pad=pad,
             dtype=dtype,
             route=route,
         )
@@ -489,7 +497,8 @@ class Operations:
         """Return a copy of the `x` of `root`, with its shape, on every rank.
 
         Other ranks may pass None. The value lands in `out`, else on `device`, else where this
-        rank's `x` lives, else on the group's device.
+        rank's `x` lives, else on the group's device. With `device="sender"`, each leaf lands in the
+        root's framework and kind of device.
         See `Group` for `out`, `dtype`, `route` and `async_op`.
 
         >>> collectives.launch(lambda w: w.broadcast({"step": 7} if w.is_main else None), 2)
@@ -545,7 +554,7 @@ class Operations:
 
         Rank `i`'s part has length `sizes[i]` along `dim`; by default as in `reduce_scatter`. Only
         `root` needs `x` and `sizes`, and `device` is as in `broadcast`. A list is read as a tree,
-        not as one value for each rank: every tensor in it is split.
+        so every tensor in it is split. To give each rank one entry, use `scatter_object`.
         See `Group` for `out`, `dtype`, `route` and `async_op`.
 
         >>> collectives.launch(lambda w: w.scatter(np.arange(3) if w.is_main else None), 2)

@@ -9,12 +9,12 @@ from operator import itemgetter
 
 import numpy as np
 
-from collectives.core.call import Call, Leaf, needs_cast, row_of
+from collectives.core.call import Call, Leaf, needs_cast, row_of, why_raw
 from collectives.core.dtypes import Array, Kind, kind_of
 from collectives.core.errors import RouteError
 from collectives.core.numbers import PYTHON, stays_in_python
 from collectives.core.reductions import ROUNDING
-from collectives.core.rules import piece_shape, split_sizes
+from collectives.core.rules import numbers_beside_tensors, piece_shape, split_sizes
 from collectives.core.specs import Device, Tensor, TensorSpec, Tree
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Allocation, Out, Reader
@@ -32,7 +32,15 @@ from collectives.plugins.registry import registry
 from collectives.plugins.transport import Link, LinkRunner
 from collectives.runtime.invocation import Invocation
 from collectives.runtime.outputs import OutputLayout, result_checks
-from collectives.runtime.plan import Check, Explanation, Instructions, Plan, Run, Step
+from collectives.runtime.plan import (
+    Check,
+    Explanation,
+    Instructions,
+    Plan,
+    Run,
+    Step,
+    check_numbers,
+)
 
 _OWN = "the transport has a collective of its own"
 
@@ -119,6 +127,9 @@ def plan_call(
         )
 
     checks: list[Check] = [*result_checks(backends, outputs.targets)]
+    yielding = numbers_beside_tensors(agreement.request, whole)
+    if ours := [(own[i], to) for i, source, to in yielding if agreement.senders[source] == rank]:
+        checks.append(partial(check_numbers, ours))
     backward = None
     if agreement.differentiable and results.places and invocation.options.recorded is None:
         gradients = RankGradients(communicator, agreement, results, invocation, description.gives)
@@ -185,8 +196,8 @@ def _ask_link(link: Link, call: Call, targets: Sequence[TensorSpec]) -> LinkRunn
     if not call.leaves or call.weighted:
         return Declined("the call has weights, or no tensors")
     for leaf in set(call.leaves):
-        if PYTHON in leaf.devices or needs_cast(leaf):
-            return Declined("the call needs a cast")
+        if PYTHON in leaf.devices or needs_cast(leaf) or why_raw(leaf):
+            return Declined("the call needs a cast, or has a dtype that only the host moves")
         inexact = kind_of(leaf.dtype) in (Kind.FLOAT, Kind.COMPLEX) and leaf.op in ROUNDING
         if inexact and call.deterministic:
             return Declined("deterministic=True was passed")
@@ -289,7 +300,7 @@ def _then(
 def _numbers(results: Results, places: list[int]) -> Run:
     def run(tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
         invocation.finished = True  # the link is done with, whatever a conversion may raise
-        return list(map(results.number, invocation.numbers, places))
+        return list(map(partial(results.number, invocation), invocation.numbers, places))
 
     return run
 
@@ -299,7 +310,8 @@ def _sizes(call: Call, rank: int, results: Results, invocation: Invocation) -> T
     lengths, layout = {}, results.layout
     for place, leaf in zip(results.places, call.leaves):
         shapes = (piece_shape(leaf, sender, rank) for sender in range(call.members))
-        lengths[place] = [shape[leaf.concat_dim or 0] for shape in shapes]
+        dim = leaf.concat_dim
+        lengths[place] = None if dim is None else [shape[dim] for shape in shapes]
     forest = layout.forest_of(invocation) if layout.forest_of else None
     return layout.assemble([lengths[place] for place in sorted(lengths)], forest)
 

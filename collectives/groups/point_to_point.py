@@ -11,7 +11,7 @@ from collectives.groups.communicator import Communicator
 from collectives.groups.hangs.recorder import Entry
 from collectives.groups.messages import Messages
 from collectives.groups.snapshots import Snapshot
-from collectives.plugins.devices import parse_device
+from collectives.runtime.invocation import parse_landing
 from collectives.runtime.replay import Miss
 from collectives.runtime.runner import traceable
 
@@ -91,7 +91,8 @@ class PointToPoint:
         """Return the oldest value that rank `src` has sent with this `tag`; for None, any rank.
 
         It has the sender's shape and keys. It lands in `out`, else on `device`, else on the group's
-        device. `return_source` adds the sender's rank. See `Group` for `async_op`.
+        device; `device="sender"` is as in `broadcast`. `return_source` adds the sender's rank.
+        See `Group` for `async_op`.
 
         >>> def talk(w):
         ...     return w.send(np.arange(2), 1) if w.is_main else w.recv(0, device="torch:cpu")
@@ -105,7 +106,7 @@ class PointToPoint:
         src, tag = None if src is None else self._peer(src, "src"), _tag(tag)
         entry = self._begin("recv", self._all_peers() if src is None else (src,))
         queue, recv = self._messages.queue_from(src, tag), self._messages.recv
-        onto = None if device is None else parse_device(device)
+        onto = parse_landing(device)
         if not async_op:
             received = queue.run(entry, recv, src, tag, onto, out, False, miss is Miss.UNKNOWN)
             return received if return_source else received[0]

@@ -2,15 +2,25 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, add_context
-from collectives.core.numbers import NUMBER_DTYPES, PYTHON, Number
-from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.core.dtypes import holds_numbers
+from collectives.core.errors import (
+    ArgumentError,
+    CollectiveError,
+    MismatchError,
+    UnsupportedError,
+    add_context,
+)
+from collectives.core.numbers import PYTHON, Number
+from collectives.core.specs import SENDER, Device, Tensor, TensorSpec
+from collectives.core.statics import KEY, OPAQUE, Absent, is_python, is_static
 from collectives.groups.handshake.descriptions import Description
+from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.runtime.invocation import Invocation
 from collectives.runtime.outputs import OutputLayout, check_out, inherited
@@ -45,22 +55,28 @@ class Results:
             self.places: Sequence[int] = ()
             self.layout = OutputLayout(backends, sources, (), (), receivers=(), takes_out=False)
             return
-        like_x, forest_of, self.places = _containers(invocation, treespec)
+        like_x, has_own, forest_of, self.places = _containers(invocation, treespec)
         forest = forest_of(invocation) if forest_of and out is not None else None
         entries = forest.entries(out, "out") if forest else [out] * len(arriving)
 
+        like = cache(partial(_like, description.default))
+
         def device_of(spec: TensorSpec, place: int) -> Device:
-            if entries[place] is not None and type(entries[place]) not in NUMBER_DTYPES:
-                return registry.describe(entries[place]).device
-            if spec.device is PYTHON and (treespec or not chosen):
+            if is_static(spec):
                 return PYTHON
+            if not is_python(entries[place]):
+                return registry.describe(entries[place]).device
+            if spec.device is PYTHON and (treespec or chosen in (None, SENDER)):
+                return PYTHON
+            if chosen is SENDER:
+                return invocation.specs[place].device if description.gives else like(spec.device)
             own = invocation.specs[place].device if like_x and not chosen else None
             return own if own and (description.gives or own is not PYTHON) else description.device
 
         by_place = sorted(zip(self.places, arriving))
         targets = tuple(TensorSpec(*spec[:2], device_of(spec, place)) for place, spec in by_place)
         each = [range(place, place + 1) for place in range(len(targets))]
-        like = [(its if like_x and not chosen else range(0), its) for its in each]
+        models = [(its if like_x and not chosen else range(0), its) for its in each]
         is_weak = {self.places[index] for index in weak}.__contains__
         self.layout = OutputLayout(
             backends,
@@ -69,10 +85,22 @@ class Results:
             [(its if sources else range(0), its) for its in each],
             forest_of=forest_of,
             overwrites=range(len(sources)) if in_place else (),
-            inherited=inherited(backends, invocation.specs, targets, like, is_weak),
+            inherited=inherited(backends, invocation.specs, targets, models, is_weak),
             takes_out=bool(targets),
         )
-        if treespec is None and out is not None and type(out) not in NUMBER_DTYPES:
+        self._own: Callable[[Invocation], Sequence[Tensor]] = (
+            attrgetter("tensors") if like_x else lambda its: its.described_out[0]
+        )
+        held = invocation.specs if like_x else invocation.described_out[1] if has_own else ()
+        for place, target in enumerate(targets):
+            if target == OPAQUE and not (held and not holds_numbers(held[place].dtype)):
+                trees = forest_of(invocation) if forest_of else None
+                where = f" at {trees.path_text(place)}" if trees else ""
+                raise UnsupportedError(
+                    f"the sender's x{where} is a function or another object that cannot be sent. "
+                    "Send its name, or hold one there on this rank too, in x or in out."
+                )
+        if treespec is None and not is_python(out):
             try:
                 check_out(backends[targets[0].device.backend], out, targets[0])
             except CollectiveError as error:
@@ -80,9 +108,11 @@ class Results:
                 raise
             self.one_out = True
 
-    def number(self, value: Number, place: int) -> Tensor:
-        """A Python number as the result at `place`."""
-        _, dtype, device, *_ = self.layout.targets[place]
+    def number(self, invocation: Invocation, value: Number, place: int) -> Tensor:
+        """An inline scalar as the result at `place`, unless this rank's own leaf stays there."""
+        _, dtype, device, *_ = target = self.layout.targets[place]
+        if target in (OPAQUE, KEY):
+            return None if type(own := self._own(invocation)[place]) is Absent else own
         if device is PYTHON:
             return value
         try:
@@ -92,18 +122,31 @@ class Results:
         return self.layout.backends[device.backend].from_host(array, device)
 
 
+def _like(default: Device, theirs: Device) -> Device:
+    """This rank's device of the framework and kind of a peer's."""
+    if (theirs.backend, theirs.kind) == (default.backend, default.kind):
+        return default
+    if theirs.backend not in registry.wake().backends:  # a peer must not make it import one
+        raise UnsupportedError(
+            f"the sender has {theirs.backend} tensors, but this rank has not imported that. Import "
+            "it first, or pass device='numpy'."
+        )
+    return parse_device(":".join(filter(None, (theirs.backend, theirs.kind))))
+
+
 def _containers(
     invocation: Invocation, treespec: "WireTreeSpec | None"
-) -> "tuple[bool, Callable[[Invocation], Forest | None] | None, Sequence[int]]":
+) -> "tuple[bool, bool, Callable[[Invocation], Forest | None] | None, Sequence[int]]":
     """The result takes the containers of x or `out`, if either has the sender's keys.
 
-    Returns whether it is those of x, a function that gets them from a call, and the places.
+    Returns whether it is those of x, whether of either, a function that gets them from a call, and
+    the places.
     """
     forest, out_forest = invocation.forest, invocation.described_out[2]
     if treespec is None:
         if out_forest:
             raise MismatchError("out is a tree, but the result is one tensor. Pass a tensor.")
-        return bool(invocation.specs) and forest is None, None, [0]
+        return bool(invocation.specs) and forest is None, True, None, [0]
     from collectives.groups.handshake.treespec import WireTreeSpec, encode_treespec
     from collectives.runtime.trees import Forest
 
@@ -113,7 +156,7 @@ def _containers(
                 places = treespec.positions_in(
                     WireTreeSpec(encode_treespec(own.structure)), ("", "")
                 )
-                return own is forest, get, places
+                return own is forest, True, get, places
     treespec.check_keys()
     senders = Forest([treespec.tree], "the sender's tree".format)
-    return False, lambda _: senders, range(len(treespec.positions))
+    return False, False, lambda _: senders, range(len(treespec.positions))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from collectives.core.errors import ArgumentError
 from collectives.core.interrupts import raise_if_interrupt
-from collectives.core.numbers import NUMBER_DTYPES
+from collectives.core.numbers import PYTHON
 from collectives.core.specs import Device, Tree
 from collectives.plugins.registry import registry
 from collectives.runtime.invocation import NOTHING, CallOptions, Described, describe_one
@@ -15,9 +15,10 @@ class Snapshot:
 
     def __init__(self, x: Tree, out: Tree) -> None:
         self._out = out
+        self._asked: Device | None = None
         self.x, (tensors, specs, self._forest, _) = _copy(x)
         self.out, described = (self.x, (tensors, specs)) if out is x else _copy(out)
-        if not NUMBER_DTYPES.keys().isdisjoint(map(type, described[0])):
+        if any(spec.device is PYTHON for spec in described[1]):
             self.out = out  # numbers are replaced in the caller's own containers
             self.x = out if out is x else self.x
         self.tensors = [*tensors, *described[0]]
@@ -43,7 +44,7 @@ class Snapshot:
         """
         try:
             outcome: CallOptions | Exception = (options := parse())
-            self._devices |= {options.device} if options.device else set()
+            self._asked = options.device
         except Exception as error:
             raise_if_interrupt(error)
             outcome = error
@@ -57,9 +58,10 @@ class Snapshot:
 
         return later
 
-    def accelerators(self, default: Device) -> set[Device]:
+    def accelerators(self, default: Callable[[Device | None], Device]) -> set[Device]:
         """Those that the call, once it is `parsed`, may work on."""
-        return {device for device in (*self._devices, default) if not device.on_host}
+        devices = *self._devices, self._asked, default(self._asked)
+        return {device for device in devices if device and not device.on_host}
 
     def finish(self, result: Tree) -> Tree:
         """What the caller gets, once the call has run on `x` and `out`."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from collectives.core.call import Call, Leaf, after_cast, needs_cast
+from collectives.core.call import Call, Leaf, after_cast, needs_cast, why_raw
 from collectives.core.dtypes import Kind, kind_of
 from collectives.core.errors import PluginError, RouteError, UnsupportedError
 from collectives.core.numbers import PYTHON
@@ -91,6 +91,8 @@ class Chooser:
 
     def offer(self, engine: Engine, call: Call, leaf: Leaf) -> Runner | Declined:
         self.asked |= engine.takes_host_memory
+        if reason := why_raw(leaf):
+            return Declined(reason)
         if call.operation not in engine.operations:
             return Declined(f"it has no {call.operation}")
         if leaf.op is not None and leaf.op not in engine.reductions:

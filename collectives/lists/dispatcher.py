@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Literal, Unpack, overload
 
-from collectives.core.annotations import GatherOptions, Op, Options, Route, T
+from collectives.core.annotations import Op, Options, PaddedOptions, Route, T
 from collectives.core.dtypes import Array
 from collectives.core.errors import ArgumentError
 from collectives.core.operations import OPERATIONS
-from collectives.core.request import (
-    parse_list,
-)
+from collectives.core.request import parse_list
 from collectives.core.specs import Tree
 from collectives.lists.protocol import CollectiveOps
 from collectives.runtime.runner import entry_point
@@ -144,11 +142,18 @@ class Dispatcher(CollectiveOps):
         dim: int = ...,
         *,
         stack: bool = ...,
+        pad: Tree = ...,
         **kw: Unpack[Options],
     ) -> list[Array]: ...
     @overload
     def all_gather(
-        self, tensors: Sequence[T], dim: int = ..., *, stack: bool = ..., **kw: Unpack[Options]
+        self,
+        tensors: Sequence[T],
+        dim: int = ...,
+        *,
+        stack: bool = ...,
+        pad: Tree = ...,
+        **kw: Unpack[Options],
     ) -> list[T]: ...
     @entry_point
     def all_gather(
@@ -160,17 +165,25 @@ class Dispatcher(CollectiveOps):
         out: Tree = None,
         dtype: object = None,
         route: Route = "auto",
+        pad: Tree = None,
     ) -> list[Tree]:
         return self._call(
-            "all_gather", tensors, out, concat_dim=dim, stack=stack, dtype=dtype, route=route
+            "all_gather",
+            tensors,
+            out,
+            concat_dim=dim,
+            stack=stack,
+            dtype=dtype,
+            route=route,
+            pad=pad,
         )
 
     @overload
     def gather(
-        self, tensors: Sequence[complex], dim: int = ..., **kw: Unpack[GatherOptions]
+        self, tensors: Sequence[complex], dim: int = ..., **kw: Unpack[PaddedOptions]
     ) -> Array: ...
     @overload
-    def gather(self, tensors: Sequence[T], dim: int = ..., **kw: Unpack[GatherOptions]) -> T: ...
+    def gather(self, tensors: Sequence[T], dim: int = ..., **kw: Unpack[PaddedOptions]) -> T: ...
     @entry_point
     def gather(
         self,
@@ -182,9 +195,18 @@ class Dispatcher(CollectiveOps):
         out: Tree = None,
         dtype: object = None,
         route: Route = "auto",
+        pad: Tree = None,
     ) -> Tree:
         return self._call(
-            "gather", tensors, out, concat_dim=dim, root=root, stack=stack, dtype=dtype, route=route
+            "gather",
+            tensors,
+            out,
+            concat_dim=dim,
+            root=root,
+            stack=stack,
+            dtype=dtype,
+            route=route,
+            pad=pad,
         )
 
     @entry_point
@@ -299,6 +321,12 @@ class Dispatcher(CollectiveOps):
 
 for _name in OPERATIONS.keys() - {"shift"}:
     getattr(Dispatcher, _name).__doc__ = getattr(CollectiveOps, _name).__doc__
+for _method in Dispatcher.all_gather, Dispatcher.gather:
+    _method.__doc__ = f"""{_method.__doc__}
+        A member that is None, or has no elements, is idle: it adds nothing. With `pad`, the other
+        dims are filled at their ends with that number, up to the longest. For trees, `pad` may be a
+        tree of numbers.
+        """
 
 dispatch = Dispatcher()
 emulated = Dispatcher(engines=["host"])

@@ -1,4 +1,4 @@
-"""Bool leaves under a mean: a tree's flags and masks pass through, if its members agree."""
+"""Leaves that pass through a reduction if the members agree: PRNG keys, and bools under a mean."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,9 @@ import numpy as np
 from collectives.core.call import Call
 from collectives.core.errors import MismatchError, UnsupportedError
 from collectives.core.specs import Tensor
+from collectives.core.statics import KEYS_DIFFER
 from collectives.plugins.backend import Backend
+from collectives.plugins.registry import registry
 from collectives.runtime.invocation import Invocation
 
 
@@ -39,3 +41,13 @@ def agreed_flags(
                     "or op='any'."
                 )
     return tensors
+
+
+def check_keys(leaves: Sequence[int], members: int, invocation: Invocation) -> None:
+    assert invocation.forest
+    for leaf in leaves:
+        first, *others = map(registry.digest, invocation.tensors[leaf * members :][:members])
+        for member, digest in enumerate(others, 1):
+            if digest != first:
+                where = f" at {invocation.forest.path_text(leaf)}"
+                raise MismatchError(KEYS_DIFFER.format(f"member {member}", "member 0", where))

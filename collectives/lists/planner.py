@@ -10,13 +10,15 @@ from collectives.core.call import Call, Leaf, row_of
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.numbers import PYTHON
 from collectives.core.request import Request
-from collectives.core.rules import build_call, must_agree
+from collectives.core.rules import build_call, must_agree, numbers_beside_tensors, scatter_advice
 from collectives.core.specs import Tensor, Tree
+from collectives.core.statics import KEY, passed_over
 from collectives.core.weights import parse_weights
 from collectives.lists.choosing import Chooser, backends_of
-from collectives.lists.flags import agreed_flags
+from collectives.lists.flags import agreed_flags, check_keys
 from collectives.lists.gradients import ListGradients
 from collectives.lists.hierarchical import Hierarchical, Levels, find_levels
+from collectives.lists.padding import gathered
 from collectives.lists.replay import MOST_BYTES, list_kind
 from collectives.lists.steps import StepWriter, Wire, grouped
 from collectives.plugins.registry import registry
@@ -24,7 +26,8 @@ from collectives.runtime import replay
 from collectives.runtime.cache import BoundedCache
 from collectives.runtime.invocation import CallOptions, Invocation, describe, parse_options
 from collectives.runtime.outputs import OutputLayout, inherited, result_checks
-from collectives.runtime.plan import Check, Explanation, Instructions, Plan
+from collectives.runtime.padding import GATHERS
+from collectives.runtime.plan import Check, Explanation, Instructions, Plan, check_numbers
 from collectives.runtime.replay import Miss
 from collectives.runtime.runner import run
 
@@ -58,6 +61,8 @@ class ListPlanner:
         """The results of a call that was not replayed. Every check comes before the first write."""
         options = parse_options(operation, arguments)
         listed = members if type(members) is list and members else listed_members(members)
+        if operation in GATHERS and any(member is None for member in listed):
+            listed = gathered(options, listed, _member)
         invocation = Invocation(options, describe(listed, _member), out)
         plain = invocation.forest is None
         key = (
@@ -68,7 +73,10 @@ class ListPlanner:
             invocation.specs,
             invocation.weak,
         )
-        plan = self._plans.get(key) or self._add(key[1:], invocation, len(listed))
+        if (plan := self._plans.get(key)) is None:
+            if operation in GATHERS and (fit := gathered(options, listed, _member)) is not listed:
+                return self.call(None, operation, fit, out, **arguments)
+            plan = self._add(key[1:], invocation, len(listed))
         plan.bind(invocation)
         if options.explain:
             return plan.explanation
@@ -81,9 +89,12 @@ class ListPlanner:
 
     def _add(self, key: tuple[Hashable, ...], invocation: Invocation, senders: int) -> Plan:
         request, specs, forest = invocation.options.request, invocation.specs, invocation.forest
+        if forest:
+            invocation.specs = specs = passed_over(request.operation, specs)
         leaves = [specs[start : start + senders] for start in range(0, len(specs), senders)]
         members = len(request.devices) or senders
-        call = build_call(request, members, leaves, forest.path_text if forest else None)
+        with scatter_advice(request.operation, forest and forest.members[0]):
+            call = build_call(request, members, leaves, forest.path_text if forest else None)
         catalog = registry.wake()
         plan = self._plan(call, invocation)
         self._plans.put((catalog, *key), plan, _weight(call))
@@ -117,6 +128,11 @@ class ListPlanner:
             check(invocation)
         if request.weighted:
             checks.append(partial(_parse_weights, call.members))
+        if numbers := numbers_beside_tensors(request, call):
+            width = len(call.leaves[0].sources)
+            checks.append(partial(check_numbers, [(k * width + i, to) for k, i, to in numbers]))
+        if keys := [index for index, leaf in enumerate(call.leaves) if leaf.sources[0] == KEY]:
+            checks.append(partial(check_keys, keys, call.members))
         instructions = Instructions(backends, len(outputs.sources), outputs.targets)
         chooser = Chooser(catalog, self._engines)
         explanation = _route(chooser, call, request.route, instructions)

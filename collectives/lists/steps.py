@@ -8,6 +8,7 @@ from collectives.core.call import Call, Leaf, after_cast, needs_cast
 from collectives.core.errors import PluginError
 from collectives.core.numbers import PYTHON, number_result, stays_in_python
 from collectives.core.specs import Tensor
+from collectives.core.statics import KEY, OPAQUE, Absent
 from collectives.engines.device import DeviceEngine, bytes_to_and_from_host
 from collectives.engines.host.engine import host_bytes
 from collectives.engines.host.staging import Out
@@ -162,6 +163,10 @@ class StepWriter:
             results, weights = [], invocation.weights
             for k, leaf in enumerate(leaves):
                 members = values[k * width : (k + 1) * width]
+                if leaf.sources[0] in (OPAQUE, KEY) and len(members) == call.members:
+                    own = [members[receiver] for receiver in call.receivers]
+                    results += [None if type(each) is Absent else each for each in own]
+                    continue
                 distinct = senders[:1] if leaf.op else senders
                 its = [number_result(leaf, members, sender, weights) for sender in distinct]
                 results += its * (len(senders) // len(distinct))

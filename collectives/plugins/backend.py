@@ -55,6 +55,8 @@ class Backend(ABC):
     """The first part of its devices' names, in lower case."""
     priority: int = 0
     """Of two backends that own a type, the higher gets it. The built-in ones are below zero."""
+    raw_dtypes: bool = False
+    """Whether `check_result` should be asked about dtypes that `as_dtype` refuses."""
     local: Local | None = None
     """Copies and arithmetic on the backend's devices, which give it the `device` engine."""
     autograd: Autograd | None = None

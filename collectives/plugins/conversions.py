@@ -1,6 +1,5 @@
 """What to pass in place of the usual values that are neither tensors nor trees."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence, Set, ValuesView
 from numbers import Number
 from types import SimpleNamespace
@@ -36,16 +35,11 @@ def how_to_convert(value: object) -> str | None:
             return _EXPORTS.format(conversion)
     if _is_buffer(value):
         return _EXPORTS.format("`np.asarray(memoryview(x))`")
-    if dataclasses.is_dataclass(type(value)):  # asdict would copy each tensor, or fail to
-        return (
-            "A dataclass is not taken apart. Pass its fields: "
-            "`{f.name: getattr(x, f.name) for f in dataclasses.fields(x)}`."
-        )
     if isinstance(value, SimpleNamespace):
         return "A namespace is not taken apart. Pass its fields: `vars(x)`."
     if isinstance(value, set | frozenset):
         return "A set has no order in which to pair its items. Pass `sorted(x)`."
-    if isinstance(value, Sequence | Set | Iterator | ValuesView):  # a torch.Size, or parameters()
+    if isinstance(value, Sequence | Set | Iterator | ValuesView):  # a range, or parameters()
         return "Make a plain list of it: `list(x)`."
     if isinstance(value, Number):
         return "No dtype holds it exactly. Pass `float(x)`."

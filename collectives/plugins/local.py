@@ -61,6 +61,14 @@ class Local(ABC):
         """Like `copy`, but may return `tensor` itself if it is there already."""
         return self.copy(tensor, device)
 
+    def view(self, tensor: Tensor, start: Shape, axes: Sequence[tuple[int, int, int]]) -> Tensor:
+        """A view of some elements that shares their memory; None if the backend has no views.
+
+        It starts at the index `start`. Each of its `axes` is a length, the dim of `tensor` that it
+        runs along, and a positive step. Weight sync reads and writes devices through it.
+        """
+        return None
+
     def computes(self, dtype: DType) -> bool:
         """Whether casts and arithmetic work on `dtype`. Copies must work on all."""
         return True

@@ -89,6 +89,14 @@ class Registry:
         )
         raise UnsupportedError(f"no backend takes the type {name}. {advice}{self.failures()}")
 
+    def digest(self, tensor: Tensor) -> str:
+        """A short text that is equal for tensors of one dtype, shape and bits."""
+        import hashlib  # slow to import
+
+        shape, dtype, device, *_ = self.describe(tensor)
+        values = self.catalog.backends[device.backend].to_host(tensor).tobytes()
+        return hashlib.blake2b(f"{shape}{dtype}".encode() + values, digest_size=12).hexdigest()
+
     def failures(self) -> str:
         """Sentences about the plugins that failed, for errors that these may be the cause of."""
         failed = (plugin for plugin in self.plugins() if plugin.error)

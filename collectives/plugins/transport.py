@@ -149,6 +149,10 @@ class Link(ABC):
         """
         return Declined("it has no collectives of its own")
 
+    def accelerator(self) -> Device | None:
+        """This thread's current device, of the kind on which the link's own collectives run."""
+        return None
+
     def overlap(
         self, tensors: Sequence[Tensor], devices: Collection[Device]
     ) -> AbstractContextManager[Callable[[], None]] | None:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collectives.core.dtypes import DType, Kind, as_dtype, kind_of
+from collectives.core.dtypes import DType, Kind, as_dtype, dtype_text, kind_of
 from collectives.core.errors import ArgumentError
 from collectives.core.numbers import NUMBER_DTYPES, PYTHON
 from collectives.core.request import parse_int
 from collectives.core.specs import Tensor, TensorSpec, Tree
+from collectives.core.statics import is_static
 from collectives.plugins.registry import registry
 from collectives.runtime.invocation import describe_one
 
@@ -19,7 +20,8 @@ def check_fill(fill: complex, wrap: object, x: Tree, dtype: object) -> None:
     if type(fill) not in NUMBER_DTYPES and not isinstance(fill, np.generic):
         raise ArgumentError(f"fill is {fill!r}, but must be a number.")
     for spec in describe_one(x, "x")[1]:
-        fill_element(fill, spec.dtype if dtype is None else as_dtype(dtype))
+        if not is_static(spec):
+            fill_element(fill, spec.dtype if dtype is None else as_dtype(dtype))
 
 
 def ring_with_fill(
@@ -48,6 +50,8 @@ def filled_like(x: Tree, fill: complex, dtype: object = None) -> Tree:
 def _filled(
     like: Tensor, spec: TensorSpec, fill: complex, cast: DType | None, weak: bool
 ) -> Tensor:
+    if is_static(spec):
+        return like
     element = fill_element(fill, spec.dtype if cast is None else cast)
     if spec.device is PYTHON:
         return element.item()
@@ -60,12 +64,17 @@ def _filled(
     )
 
 
-def fill_element(fill: complex, dtype: DType) -> np.ndarray:
+def fill_element(fill: complex, dtype: DType, name: str = "fill") -> np.ndarray:
     """Floats round. Nothing else may change the value."""
     given, kind = np.asarray(fill), kind_of(dtype)
-    if given.dtype != object and (kind is Kind.COMPLEX or not given.imag):
+    if (
+        given.dtype.kind not in "OUS"
+        and not given.ndim
+        and kind is not Kind.RAW
+        and (kind is Kind.COMPLEX or not given.imag)
+    ):
         with np.errstate(all="ignore"):
             element: np.ndarray = (given if kind is Kind.COMPLEX else given.real).astype(dtype)
         if kind in (Kind.FLOAT, Kind.COMPLEX) or element == given:
             return element
-    raise ArgumentError(f"fill is {fill!r}, which {dtype} cannot hold.")
+    raise ArgumentError(f"{name} is {fill!r}, which {dtype_text(dtype)} cannot hold.")

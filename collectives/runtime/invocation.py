@@ -16,7 +16,8 @@ from collectives.core.request import (
     parse_size_row,
     parse_size_table,
 )
-from collectives.core.specs import Device, Specs, Tensor, Tree
+from collectives.core.specs import SENDER, Device, Specs, Tensor, TensorSpec, Tree
+from collectives.core.statics import static_spec
 from collectives.core.weights import Weights
 from collectives.plugins.devices import parse_device, parse_devices
 from collectives.plugins.registry import registry
@@ -40,6 +41,7 @@ class CallOptions(NamedTuple):
     explain: bool = False
     site: str = ""  # the file and line of the call, if ranks compare those
     recorded: tuple[int, ...] | None = None  # of a traced call: the leaves that it differentiates
+    pad: Tree = None
 
 
 def parse_options(operation: str, arguments: Mapping[str, Any]) -> CallOptions:
@@ -65,6 +67,7 @@ def _parse(
     return_sizes: object = False,
     size_table: object = None,
     explain: bool = False,
+    pad: Tree = None,
     **fields: Any,
 ) -> CallOptions:
     for name, value in fields.items():
@@ -75,12 +78,20 @@ def _parse(
             fields[name] = parse_int(value, "dim" if one_dim else name)
     if size_table is not None:
         fields["sizes"] = parse_size_table(size_table)
+    fields["padded"] = pad is not None
     cast = None if dtype is None else as_dtype(dtype)
     request = Request(operation, cast, parse_route(route), weighted=weights is not None, **fields)
     if not (isinstance(grad, str) and grad in ("sum", "replicated")):
         raise ArgumentError(f"grad is {grad!r}, but must be 'sum' or 'replicated'.")
-    onto = None if device is None else parse_device(device)
-    return CallOptions(request, weights, grad, onto, bool(return_sizes), explain=explain)
+    onto = parse_landing(device)
+    return CallOptions(request, weights, grad, onto, bool(return_sizes), explain=explain, pad=pad)
+
+
+def parse_landing(device: object) -> Device | None:
+    """The `device` argument of a call that receives."""
+    if isinstance(device, str) and device.strip().lower() == SENDER.backend:
+        return SENDER
+    return None if device is None else parse_device(device)
 
 
 _PLAIN = {type(None), bool, int, str, ReduceOp}
@@ -113,7 +124,8 @@ def describe(
             tensors, forest = _flatten(values, name_of)
         catalog = registry.catalog
         types = list(map(type, tensors))
-        describers = list(map(catalog.describers.get, types, repeat(registry.describe)))
+        otherwise = describe_leaf if trees else registry.describe
+        describers = list(map(catalog.describers.get, types, repeat(otherwise)))
     specs: list[Any] = []
     try:
         specs += map(call, describers, tensors)  # type: ignore[arg-type]
@@ -126,6 +138,12 @@ def describe(
         return tensors, tuple(specs), forest, ()
     weak = [i for i, x in enumerate(tensors) if type(x) in is_weak and is_weak[type(x)](x)]
     return tensors, tuple(specs), forest, tuple(weak)
+
+
+def describe_leaf(value: object) -> TensorSpec:
+    """The spec of a tensor, a Python number or a static leaf."""
+    unowned = type(value) in (str, bytes) or not registry.wake().owner(value)
+    return (unowned and static_spec(value)) or registry.describe(value)
 
 
 def _flatten(

@@ -6,6 +6,8 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from collectives.core.call import Call
+from collectives.core.dtypes import DType
+from collectives.core.numbers import check_fits
 from collectives.core.specs import Specs, Tensor
 from collectives.engines.host.staging import Out
 from collectives.plugins.backend import Backend
@@ -101,6 +103,12 @@ class Plan:
         if invocation.out is not None and invocation.view is None and self.outputs.takes_out:
             invocation.buffers = buffers = OutputBuffers(self.outputs, invocation)
             invocation.direct = buffers.direct
+
+
+def check_numbers(numbers: Sequence[tuple[int, DType]], invocation: Invocation) -> None:
+    """A `Check` of the Python numbers at these positions, which take the dtypes of tensors."""
+    for position, dtype in numbers:
+        check_fits(invocation.tensors[position], dtype)
 
 
 class Instruction(NamedTuple):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from collectives.core.call import Leaf
-from collectives.core.dtypes import Array
+from collectives.core.dtypes import Array, Kind, kind_of
 from collectives.core.errors import CollectiveError
 from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.numbers import NUMBER_DTYPES, PYTHON, stays_in_python
@@ -119,6 +119,7 @@ def recorded_arguments(arguments: Mapping[str, object]) -> dict[str, object]:
 
 def rule_of(leaf: Leaf) -> Rule:
     dtype, sources = leaf.dtype, {source.dtype for source in leaf.sources}
+    require(kind_of(dtype) is not Kind.RAW)
     if any(source.device is PYTHON for source in leaf.sources):
         require(stays_in_python(leaf) and dtype in _TAGS)
         # Numbers are held in 64 bits, where a product of integers may not be exact.
@@ -160,7 +161,7 @@ def _access(kind: type | None, spec: TensorSpec) -> Access:
         require(spec.dtype in _TAGS and kind in (None, *NUMBER_DTYPES))
         return Access(kind, 0, 8, _TAGS[spec.dtype])
     require(spec.device.on_host and not (spec.needs_gradient or spec.traced))
-    require(dims <= native.MOST_DIMS)
+    require(dims <= native.MOST_DIMS and kind_of(spec.dtype) is not Kind.RAW)
 
     @lru_cache(maxsize=16)
     def allocator_for(shape: Shape) -> Allocator:

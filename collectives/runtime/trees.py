@@ -1,33 +1,27 @@
 """Members that are trees: their leaves matched by key, and results put back in their shape."""
 
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import optree
 
 from collectives.core.errors import ArgumentError, MismatchError
-from collectives.core.interrupts import raise_if_interrupt
-from collectives.core.locks import fork_safe_lock
 from collectives.core.specs import Tensor, Tree
-from collectives.plugins.registry import registry
+from collectives.runtime.containers import DICTS, NAMESPACE, SEQUENCES, is_container
 
 Path: TypeAlias = tuple[Any, ...]
 Structure: TypeAlias = optree.PyTreeSpec
 
 MAX_DEPTH = 100
-NAMESPACE = "collectives"
-_DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, tuple, deque)
-_registering = fork_safe_lock()
 
 
 def flatten(tree: Tree, owner: str) -> tuple[list[Tensor], Structure]:
     """The leaves of `tree`, None apart, and its structure. `owner` names it in errors."""
     try:
-        kind: Any = type(tree)
-        if _is_container(kind):
+        if is_container(tree):
             _inspect(tree, [], owner)
         return optree.tree_flatten(tree, namespace=NAMESPACE)
     except RecursionError as error:
@@ -47,8 +41,9 @@ def _inspect(node: Any, ancestors: list[int], owner: str) -> None:
         raise ArgumentError(f"{owner} contains itself, so it is not a tree.")
     if len(ancestors) == MAX_DEPTH:
         raise ArgumentError(f"{owner} is nested more than {MAX_DEPTH} deep. Flatten it first.")
-    children = node if isinstance(node, _SEQUENCES) else children_by_key(node).values()
-    if containers := set(filter(_is_container, set(map(type, children)))):
+    children = node if isinstance(node, SEQUENCES) else children_by_key(node).values()
+    samples = dict(zip(map(type, children), children))
+    if containers := {kind for kind, sample in samples.items() if is_container(sample)}:
         ancestors.append(id(node))
         for child in children:
             if type(child) in containers:
@@ -58,45 +53,10 @@ def _inspect(node: Any, ancestors: list[int], owner: str) -> None:
 
 def children_by_key(node: Any) -> Mapping[Any, Any]:
     """The children of a container that is no sequence."""
-    if type(node) in _DICTS:
+    if type(node) in DICTS:
         return node  # type: ignore[no-any-return]
     children, _, keys, _ = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
     return dict(zip(keys, children))
-
-
-def _is_container(kind: Any) -> bool:
-    """Also teaches optree the mappings and frameworks' containers, which it takes for leaves."""
-    if kind in registry.catalog.describers or kind is type(None):
-        return False
-    if kind in _DICTS or kind in _SEQUENCES or _known_to_optree(kind):
-        return True
-    offers = (backend.container(kind) for backend in registry.wake().backends.values())
-    functions = next(filter(None, offers), None)
-    if functions is None and issubclass(kind, Mapping):
-        functions = _take_apart, partial(_rebuild, kind)
-    with _registering:
-        if functions and not _known_to_optree(kind):
-            optree.register_pytree_node(kind, *functions, namespace=NAMESPACE)
-    return functions is not None
-
-
-def _known_to_optree(kind: Any) -> bool:
-    return optree.register_pytree_node.get(kind, namespace=NAMESPACE) is not None
-
-
-def _take_apart(mapping: Any) -> Any:
-    return list(mapping.values()), tuple(mapping), tuple(mapping)
-
-
-def _rebuild(kind: Any, keys: Any, values: Iterable[Any]) -> Any:
-    """A mapping of that class if it can be made from a dict, and otherwise the dict."""
-    items = dict(zip(keys, values))
-    try:
-        mapping = kind(items)
-        return mapping if mapping.keys() == items.keys() else items
-    except (TypeError, ValueError, AttributeError) as error:
-        raise_if_interrupt(error)
-        return items
 
 
 class Paths(NamedTuple):

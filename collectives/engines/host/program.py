@@ -80,9 +80,9 @@ def whole_arrays(
 
 def _compile(exchange: Exchange, weighted: bool) -> Any:
     """The kernel's form of an exchange, or None if it has no such fold."""
-    if kernel is None:
-        return None
     dtype, op, sources, targets, transfers, *_ = exchange
+    if kernel is None or dtype.itemsize not in (1, 2, 4, 8, 16):
+        return None
     fold = op and kernel_fold(dtype, op, weighted)
     if op and not fold:
         return None

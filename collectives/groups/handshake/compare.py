@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from collectives.core.call import Call, row_of
 from collectives.core.dtypes import Kind, kind_of
-from collectives.core.errors import GradientError, MismatchError, OutOfRangeError
+from collectives.core.errors import ArgumentError, GradientError, MismatchError, OutOfRangeError
 from collectives.core.numbers import PYTHON
 from collectives.core.operations import OPERATIONS
 from collectives.core.request import Request
 from collectives.core.rules import build_call
-from collectives.core.specs import Device
+from collectives.core.specs import Device, TensorSpec
+from collectives.core.statics import TEXT
 from collectives.groups.handshake.headers import Header
 from collectives.plugins.transport import named
+from collectives.runtime.padding import GATHERS, fitted
 
 if TYPE_CHECKING:
     from collectives.groups.handshake.treespec import WireTreeSpec
@@ -21,7 +23,7 @@ T = TypeVar("T")
 
 _WAY_OUT = "Every rank must make the same calls, in the same order."
 _DETACH = "Use x.detach() or torch.no_grad() if no gradient is wanted."
-_ARGUMENTS = ("op", "root", "stack", "offset", "wrap", "dtype", "deterministic", "route")
+_ARGUMENTS = ("op", "root", "stack", "padded", "offset", "wrap", "dtype", "deterministic", "route")
 
 
 class Agreement(NamedTuple):
@@ -34,6 +36,9 @@ class Agreement(NamedTuple):
     positions: list[list[int]]  # for each sender and leaf, where that rank has it
     treespec: "WireTreeSpec | None"
     differentiable: list[int]  # the leaves that a gradient flows through
+    # In a gather that needs padding or has idle ranks: what each leaf must first become on each
+    # rank. The call then has no senders, and the ranks make it again.
+    fitted: Sequence[Sequence[TensorSpec]] = ()
 
     @property
     def weak(self) -> list[int]:
@@ -53,6 +58,7 @@ class Agreement(NamedTuple):
         """Whether the ranks could go on at other shapes too, from each other's lengths alone."""
         first, request = self.headers[0], self.request
         unusual = request.weighted or request.dtype is not None or first.backward or first.explain
+        unusual = unusual or bool(self.fitted)
         return not unusual and all(header.any_shape for header in self.headers)
 
     @property
@@ -79,10 +85,27 @@ def agree(headers: Sequence[Header]) -> Agreement:
     if not 0 <= request.root < size:
         raise OutOfRangeError(f"root is {request.root}, but the ranks are 0 to {size - 1}.")
     senders = (request.root,) if row.senders == "one" else range(size)
-    first = headers[senders[0]]
-    positions = [_positions(headers, senders[0], sender) for sender in senders]
-    leaves = list(zip(*([headers[s].specs[i] for i in at] for s, at in zip(senders, positions))))
+    givers = [rank for rank in senders if headers[rank].specs or headers[rank].treespec]
+    if not givers:
+        raise ArgumentError("x is None on every rank, but one must give a tensor or a tree.")
+    if _is_wrong_root(headers, request):
+        raise ArgumentError(
+            f"x is None or text on rank {request.root}, which is the root, but tensors on another. "
+            "Pass the rank that has the value as root."
+        )
+    first = headers[givers[0]]
+    positions = [_positions(headers, givers[0], s) if s in givers else [] for s in senders]
+    given = {s: [headers[s].specs[i] for i in at] for s, at in zip(senders, positions) if at}
+    leaves = list(zip(*given.values()))
     _compare_dims(headers, {len(sources[0].shape) for sources in leaves})
+    if request.operation in GATHERS:
+        rows = [dict(zip(given, sources)) for sources in leaves]
+        wanted = [fitted(request, list(map(row.get, senders))) for row in rows]
+        if len(givers) < size or wanted != list(map(list, leaves)):
+            call = Call(request.operation, (), size)
+            return Agreement(
+                headers, request, call, (), positions, first.treespec, [], wanted or [()]
+            )
     request = first.request._replace(sizes=_sizes(headers, senders))
     if row.senders == "one":
         own = first.specs[0].device if first.specs else Device("numpy")
@@ -91,6 +114,13 @@ def agree(headers: Sequence[Header]) -> Agreement:
     call = build_call(request, size, leaves, path_of, "rank")
     agreement = Agreement(headers, request, call, senders, positions, first.treespec, [])
     return agreement._replace(differentiable=_differentiable(agreement, headers))
+
+
+def _is_wrong_root(headers: Sequence[Header], request: Request) -> bool:
+    """Whether the root of a broadcast gives None, where another rank holds tensors."""
+    root = headers[request.root]
+    alone = request.operation == "broadcast" and root.specs == (TEXT,) and not root.treespec
+    return alone and any(header.wants_gradient is not None for header in headers)
 
 
 def _path_of(treespec: "WireTreeSpec") -> Callable[[int], str]:

@@ -8,7 +8,8 @@ int64s. Those are the shape of each tensor given, any `sizes`, and the shape of 
 import json
 import math
 import struct
-from collections.abc import Iterable
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,10 +17,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from collectives.core import errors
 from collectives.core.dtypes import as_dtype
 from collectives.core.errors import ArgumentError, CollectiveError, MismatchError, PeerError
-from collectives.core.numbers import Number
+from collectives.core.numbers import NUMBER_DTYPES
 from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request, parse_route
 from collectives.core.specs import Device, Shape, Specs, TensorSpec
+from collectives.core.statics import is_static
+from collectives.groups.handshake.dtypes import read_dtype, write_dtype
 from collectives.transports.wire import expect
 
 if TYPE_CHECKING:
@@ -67,7 +70,7 @@ class InlineScalars(NamedTuple):
 
     weight: int | float | None = None
     backward_of: int | None = None  # in a backward pass, the number of the forward call
-    numbers: tuple[Number, ...] = ()  # the leaves that are Python numbers
+    numbers: tuple[Any, ...] = ()  # the leaves that are Python numbers, text, or digests of keys
     flags: tuple[str, ...] = ()  # a digest of each bool leaf under a mean
     integers: tuple[int | None, ...] = ()  # those of `all_gather_ints`
 
@@ -85,7 +88,7 @@ def write_header(header: Header, encoded: object) -> bytes:
         request._replace(dtype=request.dtype and request.dtype.name, sizes=None),  # type: ignore[arg-type]
         *header[1:6],
         [
-            [dims, _name_of(dtype), _device(device), needs]
+            [dims, write_dtype(dtype), _device(device), needs]
             for dims, dtype, device, needs in distinct
         ],
         [distinct[kind] for kind in kinds],
@@ -152,7 +155,7 @@ def _read_header(text: bytes) -> Header | Refusal:
 
 @lru_cache(maxsize=4096)  # so that the many like leaves of a model share one spec
 def _fitted(spec: TensorSpec, shape: Shape) -> TensorSpec:
-    if math.prod(filter(None, shape)) * 16 > _MOST_BYTES:
+    if math.prod(filter(None, shape)) * max(16, spec.dtype.itemsize) > _MOST_BYTES:
         raise ValueError(f"no tensor has the shape {shape}")
     return TensorSpec(shape, *spec[1:])
 
@@ -230,6 +233,7 @@ def _read_request(raw: Request) -> Request:
         (),
         expect(int, raw.offset),
         expect(bool, raw.wrap),
+        expect(bool, raw.padded),
     )
 
 
@@ -238,12 +242,8 @@ def _read_spec(dims: object, dtype: object, device: Iterable[object], needs: obj
         raise ValueError(f"no tensor has {dims} dims")
     shape = (0,) * _count(dims)
     return TensorSpec(
-        shape, _dtype_named(expect(str, dtype)), _read_device(*device), expect(bool, needs)
+        shape, read_dtype(expect(str, dtype)), _read_device(*device), expect(bool, needs)
     )
-
-
-_dtype_named = lru_cache(maxsize=64)(as_dtype)
-_name_of = lru_cache(maxsize=64)(lambda dtype: dtype.name)  # NumPy works it out anew each time
 
 
 def _device(device: Device) -> list[object]:
@@ -256,15 +256,33 @@ def _read_device(backend: object, kind: Any, index: Any, *flags: object) -> Devi
     return Device(expect(str, backend), kind, index, None, *(expect(bool, flag) for flag in flags))
 
 
-def _write_number(number: Number) -> Any:
+def _write_number(number: object) -> Any:
     if isinstance(number, complex):
         return [number.real, number.imag]
+    if isinstance(number, str):
+        return {"text": str.__str__(number)}
+    if isinstance(number, bytes):
+        return {"bytes": b64encode(number).decode()}
     # Python refuses to print or parse a very long int in decimal.
     return hex(number) if isinstance(number, int) and number.bit_length() > 64 else number
 
 
-def _read_number(value: str | list[object]) -> Number:
-    return int(value, 16) if isinstance(value, str) else complex(*(expect(float, x) for x in value))
+def _read_number(value: Any) -> Any:
+    if isinstance(value, dict):
+        return expect(str, value["text"]) if "text" in value else b64decode(value["bytes"])
+    if isinstance(value, list):
+        return complex(*(expect(float, part) for part in value))
+    return None if value is None else int(value, 16)
+
+
+def fits_specs(numbers: Sequence[object], specs: Sequence[TensorSpec]) -> bool:
+    """Whether a peer's inline scalars are of the types that its header gives."""
+    return len(numbers) == len(specs) and all(
+        isinstance(value, str | bytes | None)
+        if is_static(spec)
+        else NUMBER_DTYPES.get(type(value), "O") == spec.dtype
+        for value, spec in zip(numbers, specs)
+    )
 
 
 def _count(value: object) -> int:

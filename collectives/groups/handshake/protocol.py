@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, PeerError
 from collectives.core.interrupts import raise_if_interrupt
+from collectives.core.rules import scatter_advice
 from collectives.core.specs import Tree
 from collectives.groups.handshake import frames
 from collectives.groups.handshake.compare import Agreement, agree
@@ -130,7 +131,7 @@ class Handshake:
             except CollectiveError as error:
                 raise_if_interrupt(error)
                 return None
-            if not agreement.outs_fit:
+            if agreement.fitted or not agreement.outs_fit:
                 return None
             proposal = self._plan(invocation, description, texts, agreement, may_be_native=False)
             if proposal.lengths is None:
@@ -152,9 +153,11 @@ class Handshake:
             try:
                 proposal = self._proposals.get((description, *texts)) if may_be_native else None
                 if proposal is None:
-                    proposal = self._plan(
-                        invocation, description, texts, agree(headers), may_be_native
-                    )
+                    tree = next((header.treespec.tree for header in headers if header.treespec), ())
+                    with scatter_advice(headers[0].request.operation, tree or None):
+                        proposal = self._plan(
+                            invocation, description, texts, agree(headers), may_be_native
+                        )
                 if proposal.planned.plan is None:  # so no rank has anything left to refuse
                     return proposal
                 proposal.planned.plan.bind(invocation)

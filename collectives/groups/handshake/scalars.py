@@ -11,9 +11,10 @@ from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request
 from collectives.core.rules import must_agree
 from collectives.core.specs import Specs
+from collectives.core.statics import KEY, KEYS_DIFFER
 from collectives.core.weights import Weights, parse_weights
 from collectives.groups.handshake.compare import Agreement, who_has_what
-from collectives.groups.handshake.headers import Header, InlineScalars
+from collectives.groups.handshake.headers import Header, InlineScalars, fits_specs
 
 
 def has_arguments(header: Header) -> bool:
@@ -41,7 +42,10 @@ class ScalarReducer:
         self._agreement, (headers, request, call, *_) = agreement, agreement
         numbers = [numbers_among(header.specs) for header in headers]
         flags = [flags_among(request, h.specs) if h.treespec else [] for h in headers]
-        self._counts = [(len(some), len(others)) for some, others in zip(numbers, flags)]
+        self._expected = [
+            ([header.specs[i] for i in some], len(others))
+            for header, some, others in zip(headers, numbers, flags)
+        ]
         self.needed = has_arguments(headers[0]) or any(numbers) or any(flags)
 
         self._numbers = [index for index, leaf in enumerate(call.leaves) if stays_in_python(leaf)]
@@ -62,8 +66,8 @@ class ScalarReducer:
         headers, request, call, senders, *_ = self._agreement
         if not senders:
             return None, [each.integers for each in scalars]
-        for rank, (each, counts) in enumerate(zip(scalars, self._counts)):
-            if (len(each.numbers), len(each.flags)) != counts:
+        for rank, (each, (specs, flags)) in enumerate(zip(scalars, self._expected)):
+            if not fits_specs(each.numbers, specs) or len(each.flags) != flags:
                 raise PeerError(f"rank {rank} sent a note that does not fit its header.", [rank])
         if headers[0].backward and len({each.backward_of for each in scalars}) > 1:
             _refuse_backward([each.backward_of or 0 for each in scalars])
@@ -75,6 +79,10 @@ class ScalarReducer:
         results: list[object] = []
         for index, places in zip(self._numbers, self._number_places):
             leaf, values = call.leaves[index], [scalars[rank].numbers[at] for rank, at in places]
+            if leaf.sources[0] == KEY and len(set(values)) > 1:
+                other = next(rank for rank, digest in enumerate(values) if digest != values[0])
+                where = self._agreement.where(index)
+                raise MismatchError(KEYS_DIFFER.format(f"rank {other}", "rank 0", where))
             results.append(number_result(leaf, values, self._source, weights))
         return weights, results
 

@@ -1,18 +1,22 @@
 """The containers and keys of a tree, in a form that JSON can carry to another rank."""
 
-from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import keyword
+from collections import OrderedDict, UserList, namedtuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
 from itertools import count
 from numbers import Integral
 from typing import Any
 
+import optree
 from optree import PyTreeKind
 
 from collectives.core.errors import UnsupportedError
 from collectives.core.specs import Tree
+from collectives.runtime.containers import NAMESPACE, known_class, record
 from collectives.runtime.trees import MAX_DEPTH, Structure, flatten, match, paths_of
+from collectives.transports.wire import expect
 
 
 @dataclass(frozen=True, order=True)
@@ -38,12 +42,16 @@ def _encode(node: Structure, positions: Iterator[int]) -> object:
     container: Any = node.type
     children = [_encode(child, positions) for child in node.children()]
     if node.kind == PyTreeKind.NAMEDTUPLE:
-        return ["named", [container.__name__, *container._fields], children]
+        return ["named", [*_name_of(container), *container._fields], children]
     if node.kind in (PyTreeKind.LIST, PyTreeKind.DEQUE):
         return ["list", [], children]
     if node.kind in (PyTreeKind.TUPLE, PyTreeKind.STRUCTSEQUENCE):
         return ["tuple", [], children]
+    if issubclass(container, list | tuple | UserList):
+        return ["tuple" if issubclass(container, tuple) else "list", [], children]
     items: Any = dict(zip(node.entries(), children))
+    if is_dataclass(container) and all(type(key) is str for key in items):
+        return ["dataclass", [*_name_of(container), *items], children]
     if node.kind in (PyTreeKind.DICT, PyTreeKind.DEFAULTDICT):  # whose entries come sorted
         items = node.one_level().unflatten(children)  # type: ignore[union-attr]
     kind = "ordered" if issubclass(container, OrderedDict) else "dict"
@@ -54,6 +62,10 @@ def _encode(node: Structure, positions: Iterator[int]) -> object:
             "apart. Use strings or numbers as keys."
         )
     return [kind, keys, list(items.values())]
+
+
+def _name_of(container: Any) -> tuple[str, str]:
+    return container.__module__, container.__qualname__
 
 
 def _encode_key(key: object) -> object:
@@ -83,7 +95,7 @@ class WireTreeSpec:
 
     def check_keys(self) -> None:
         """Refuse a tree that cannot be handed to the caller as it is."""
-        for path in self.paths:
+        for path in (*self.paths, *paths_of(self.structure).nones):
             for key in filter(_is_opaque, path):
                 raise UnsupportedError(
                     f"the sender's tree has the key {key}, which cannot be sent. Use strings or "
@@ -102,8 +114,11 @@ def _build(node: Any, depth: int) -> Tree:
         raise ValueError("its tree is nested too deeply")
     kind, keys, children = node
     values = [_build(child, depth + 1) for child in children]
-    if kind == "named":
-        return _named_tuple(*keys)(*values)
+    if kind in ("named", "dataclass"):
+        module, name, *fields = (expect(str, key) for key in keys)
+        if len({*fields}) != len(values) or len(fields) != len(values):
+            raise ValueError("the fields of a class do not match its values")
+        return _Record(values, (kind, module, name, tuple(fields)))
     if kind in ("dict", "ordered"):
         items = zip(map(_build_key, keys), values, strict=True)
         return dict(items) if kind == "dict" else OrderedDict(items)
@@ -116,6 +131,31 @@ def _build_key(key: object) -> object:
     return _Opaque(str(key["repr"])) if isinstance(key, dict) else key
 
 
+@dataclass
+class _Record:
+    """A dataclass or a named tuple of a peer's. Its class is looked for when a result is built."""
+
+    values: list[Tree]
+    label: tuple[str, str, str, tuple[str, ...]]  # its kind, module, name and fields
+
+
+def _instance(label: Any, values: Iterable[Tree]) -> Any:
+    kind, module, name, fields = label
+    items = dict(zip(fields, values))
+    if known := known_class(module, name, fields):
+        return record(known, items)
+    return _named_tuple(name.rpartition(".")[2], fields)(*values) if kind == "named" else items
+
+
+optree.register_pytree_node(
+    _Record,  # type: ignore[arg-type]
+    lambda node: (node.values, node.label, node.label[-1]),  # type: ignore[attr-defined]
+    _instance,
+    namespace=NAMESPACE,
+)
+
+
 @lru_cache(maxsize=256)
-def _named_tuple(name: str, *fields: str) -> Callable[..., tuple[object, ...]]:
-    return namedtuple(name if name.isidentifier() else "Named", fields, rename=True)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Callable[..., tuple[object, ...]]:
+    usable = name.isidentifier() and not keyword.iskeyword(name)
+    return namedtuple(name if usable else "Named", fields, rename=True)

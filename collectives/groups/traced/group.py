@@ -1,13 +1,17 @@
 """What stands in for a `Group` inside a transformation: it binds calls, where that makes them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from collectives.core.dtypes import Kind, dtype_text, holds_numbers, kind_of
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError
 from collectives.core.numbers import PYTHON
 from collectives.core.operations import OPERATIONS
 from collectives.core.specs import Tensor, TensorSpec, Tree
+from collectives.core.statics import static_spec
 from collectives.groups.communicator import Communicator
 from collectives.groups.hangs.sites import line_of, users_site
 from collectives.groups.messages import Messages
@@ -37,6 +41,7 @@ class _Value(NamedTuple):
     leaves: list[Tensor]
     specs: list[TensorSpec]
     kept: Leaves
+    restore: Callable[[Sequence[Tensor]], Tree] | None = None  # puts its static leaves back
 
     @property
     def operands(self) -> list[Tensor]:
@@ -47,6 +52,8 @@ class _Value(NamedTuple):
         return [leaf for leaf, spec in zip(self.leaves, self.specs) if spec.traced]
 
     def build(self, leaves: Sequence[Tensor]) -> Tree:
+        if self.restore:
+            return self.restore(leaves)
         structure = self.kept.structure
         return leaves[0] if structure is None else unflatten(structure, leaves, self.tree)
 
@@ -69,7 +76,8 @@ class TracedGroup:
             return self._returned(None, async_op)
         dynamic = {name: arguments[name] for name in ("weights", "sizes") if name in arguments}
         dynamic = {name: value for name, value in dynamic.items() if _is_traced(value)}
-        given, like = self._value(x, "x"), self._value(out, "out")
+        passing = OPERATIONS[operation].combine is not None
+        given, like = self._value(x, "x", passing), self._value(out, "out", passing)
         self._require_tracing([given], [like], bool(dynamic))
         stand_ins = {name: 1 if name == "weights" else None for name in dynamic}
         options = parse_options(operation, arguments | stand_ins)._replace(recorded=(), device=None)
@@ -125,11 +133,22 @@ class TracedGroup:
         by_leaf = dict(zip(given.kept.tensors, self._inheriting(copies, given, True)))
         return given.build([by_leaf.get(leaf, value) for leaf, value in enumerate(given.leaves)])
 
-    def _value(self, tree: Tree, name: str) -> _Value:
+    def _value(self, tree: Tree, name: str, passing: bool = False) -> _Value:
+        """With `passing`, the call does not see the static leaves."""
         if tree is None:
             return _Value(None, [], [], Leaves())
         try:
             leaves, structure = flatten(tree, name)
+            stay = [passing and _holds_no_numbers(leaf) for leaf in leaves]
+            if any(stay) and not structure.is_leaf(strict=True):
+                rest = structure.unflatten(None if it else leaf for it, leaf in zip(stay, leaves))
+
+                def restore(results: Sequence[Tensor]) -> Tree:
+                    made = iter(results)
+                    merged = [leaf if it else next(made) for it, leaf in zip(stay, leaves)]
+                    return unflatten(structure, merged, tree)
+
+                return self._value(rest, name)._replace(restore=restore)
             specs = [self._transforms.template(leaf) or registry.describe(leaf) for leaf in leaves]
         except CollectiveError:  # which the call itself will tell all ranks of, and say where
             raise RunsNow from None
@@ -157,6 +176,11 @@ class TracedGroup:
 
     def _check(self, specs: Sequence[TensorSpec]) -> None:
         for spec in specs:
+            if kind_of(spec.dtype) is Kind.RAW:
+                raise UnsupportedError(
+                    f"a traced call cannot take {dtype_text(spec.dtype)}. Pass its bits, as "
+                    "jax.random.key_data gives those of a key."
+                )
             if spec.device is not PYTHON:
                 self._backend.check_result(spec)
 
@@ -185,6 +209,11 @@ class TracedGroup:
 
     def _returned(self, value: Tree, async_op: bool) -> Tree:
         return self._communicator.queues.collectives.finished(value) if async_op else value
+
+
+def _holds_no_numbers(leaf: object) -> bool:
+    dtype = getattr(leaf, "dtype", None)
+    return not holds_numbers(dtype) if isinstance(dtype, np.dtype) else bool(static_spec(leaf))
 
 
 def _is_traced(value: object) -> bool:

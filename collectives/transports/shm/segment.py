@@ -64,7 +64,8 @@ def create(size: int) -> int:
     nbytes, descriptor = Layout(size).nbytes, -1
     try:
         libc = ctypes.CDLL(None, use_errno=True)
-        if (descriptor := libc.memfd_create(b"collectives", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        descriptor = int(libc.memfd_create(b"collectives", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+        if descriptor < 0:
             raise OSError(code := ctypes.get_errno(), os.strerror(code))
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, nbytes)

@@ -1,0 +1,35 @@
+"""Containers whose tensors share their leading dims, as a `TensorDict` or a tensorclass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def batch_container(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """As `Backend.container`. A result's batch size is that of its own tensors."""
+    return (_take_apart, partial(_build, kind)) if hasattr(kind, "auto_batch_size_") else None
+
+
+def _take_apart(node: Any) -> tuple[list[object], object, tuple[str, ...]]:
+    keys = tuple(node.keys())
+    children = [node[key] if isinstance(node, Mapping) else getattr(node, key) for key in keys]
+    return children, (keys, tuple(node.batch_size)), keys
+
+
+def _build(kind: Any, metadata: Any, children: Sequence[Any]) -> object:
+    import tensordict  # the program has, since it made the node
+
+    keys, batch_size = metadata
+    items = dict(zip(keys, children))
+    shaped = [x for x in children if hasattr(x, "shape")]
+    if not all(isinstance(x, torch.Tensor) or hasattr(x, "batch_size") for x in shaped):
+        return items  # they have landed in another framework
+    shapes = [x.shape for x in shaped]
+    for dim, lengths in enumerate(zip(*shapes)):
+        if len(set(lengths)) > 1:
+            shapes = [shape[:dim] for shape in shapes]
+    shape = min(shapes, key=len)[: len(batch_size)] if shapes else batch_size
+    made = tensordict.TensorDict(items, batch_size=shape)
+    return kind.from_tensordict(made) if hasattr(kind, "from_tensordict") else made
