@@ -5,11 +5,11 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from collectives.core.dtypes import Array
+from collectives.core.dtypes import Array, Kind, dtype_text, kind_of
 from collectives.core.errors import (
     ArgumentError,
     CollectiveError,
@@ -19,8 +19,9 @@ from collectives.core.errors import (
     add_context,
 )
 from collectives.core.interrupts import raise_if_interrupt
-from collectives.core.numbers import NUMBER_DTYPES, PYTHON
+from collectives.core.numbers import PYTHON
 from collectives.core.specs import Specs, Tensor, TensorSpec, Tree
+from collectives.core.statics import KEY, OPAQUE, is_python
 from collectives.plugins.backend import Backend
 from collectives.plugins.registry import registry
 from collectives.runtime.invocation import Invocation
@@ -38,6 +39,9 @@ def result_checks(
     """Checks that the backends can hold these results. That may change, as with jax_enable_x64."""
     firsts: dict[Hashable, int] = {}
     for index, (shape, dtype, device, *_) in enumerate(targets):
+        raw = kind_of(dtype) is Kind.RAW and device is not PYTHON
+        if raw and not backends[device.backend].raw_dtypes:
+            raise UnsupportedError(f"{device} has no {dtype_text(dtype)}. Receive it on 'numpy'.")
         if type(backends[device.backend]).check_result is not Backend.check_result:
             firsts.setdefault((device, dtype, shape if device.spread else None), index)
     checks = [(i, backends[targets[i].device.backend].check_result) for i in firsts.values()]
@@ -134,6 +138,7 @@ class OutputLayout:
     takes_out: bool = True
 
     def __post_init__(self) -> None:
+        self.in_python = [i for i, spec in enumerate(self.targets) if spec.device is PYTHON]
         self.plain = self.forest_of is None and len(self.receivers) == (
             1 if self.members is None else self.members
         )
@@ -214,8 +219,7 @@ class OutputBuffers:
             all(entry is not None for entry in [each, *entries[position::step]])
             for position, each in enumerate(given)
         ]
-        if not NUMBER_DTYPES.keys().isdisjoint(map(type, entries)):
-            self._set_numbers_aside(entries)
+        self._set_numbers_aside(entries)
         return entries
 
     def _member(self, position: int) -> str:
@@ -228,10 +232,12 @@ class OutputBuffers:
         return self._member(position) + (self._forest.path_text(leaf) if self._forest else "")
 
     def _set_numbers_aside(self, entries: list[Tensor | None]) -> None:
-        """A Python number cannot be written, so `commit` replaces it in its container."""
+        """Python's numbers and text cannot be written, so `commit` replaces them where they are."""
         step, first_in = len(self._given), dict[int, int]()
-        for index, (entry, target) in enumerate(zip(entries, self._layout.targets)):
-            if type(entry) in NUMBER_DTYPES and target.device is PYTHON:
+        for index in self._layout.in_python:
+            if self._layout.targets[index] in (OPAQUE, KEY):
+                entries[index] = None
+            elif entries[index] is not None and is_python(entries[index]):
                 container, key = self._place_of_number(index)
                 first = first_in.setdefault(id(container), index)
                 if first % step != index % step and container is not self._out:
@@ -248,14 +254,16 @@ class OutputBuffers:
         path = (self._layout.receivers[position], *path) if self._layout.members else path
         container = self._out
         for key in path[:-1]:
-            if isinstance(container, tuple) and isinstance(key, str):
+            if (isinstance(container, tuple) or _is_record(container)) and isinstance(key, str):
                 container = getattr(container, key)
             else:  # what another kind of container hands out may be a copy
                 container = container[key] if isinstance(container, Mapping | Sequence) else None
+        if _is_record(container) and hasattr(container, "__dict__"):
+            container = None if container.__dataclass_params__.frozen else vars(container)
         if not isinstance(container, MutableMapping | list):
             raise UnsupportedError(
-                f"{self._name_of(index)} is a Python number that no dict or list holds, so it "
-                "cannot be written. Put None in its place."
+                f"{self._name_of(index)} is a Python number or text that no dict or list holds, so "
+                "it cannot be written. Put None in its place."
             )
         return container, path[-1]
 
@@ -315,6 +323,10 @@ class OutputBuffers:
                 if complete:
                     assembled[member] = given
         return assembled
+
+
+def _is_record(container: Tree) -> bool:
+    return is_dataclass(container) and not isinstance(container, Mapping)
 
 
 def _check_list(out: object, members: int) -> None:
