@@ -105,6 +105,13 @@ class Connection:
             data += more
         return bytes(data)
 
+    def has_spoken(self) -> bool:
+        """Whether the other end has sent something or hung up, or this one has been closed."""
+        try:
+            return bool(readable([self.socket], 0))
+        except (OSError, ValueError):
+            return True
+
     def hang_up(self) -> None:
         """From any thread. It wakes those that wait, at both ends."""
         with contextlib.suppress(OSError):

@@ -69,6 +69,13 @@ class Window(NamedTuple):
 
     def view_of(self, array: Array) -> Array:
         """These elements of `array`, which must have them all."""
+        if len({axis.dim for axis in self.axes}) == len(self.axes):  # in a quarter of the time
+            index: list[int | slice] = list(self.start)
+            for length, dim, step in self.axes:
+                stop = self.start[dim] + length * step
+                index[dim] = slice(self.start[dim], stop if stop >= 0 else None, step)
+            dims = sorted(axis.dim for axis in self.axes)
+            return array[*index, ...].transpose([dims.index(axis.dim) for axis in self.axes])
         corner = array[*(slice(i, None) for i in self.start), ...]
         strides = [array.strides[dim] * step for _, dim, step in self.axes]
         # as_strided goes through the array interface, which cannot name every dtype.

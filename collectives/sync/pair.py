@@ -17,6 +17,7 @@ import hmac
 import os
 import secrets
 import socket
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Self
 
@@ -31,12 +32,14 @@ from collectives.plugins.registry import registry
 from collectives.plugins.transport import Meeting
 from collectives.sync.admission import Address, Connection, listen_at
 from collectives.sync.manifest import MOST_TEXT_BYTES
+from collectives.sync.threads import in_background
 from collectives.sync.transfer import PUBLISHER, SUBSCRIBER, Transfer
 from collectives.transports import shm
 from collectives.transports.lookup import find_transport
 from collectives.transports.wire import expect, reading
 
 MEETING_SECONDS = 20.0  # a subscriber that misses its meeting asks for another
+_POLL_SECONDS = 0.05
 _RING, GOODBYE = b"!", b"."
 _SHM = shm.SharedMemory.name
 
@@ -90,7 +93,7 @@ class Pair:
             with listen_at(host := "127.0.0.1" if port is None else host, 0) as free:
                 place = host, free.getsockname()[1]
         connection.tell(place=place, transport=transport)
-        return cls(connection, _meet(place, PUBLISHER, transport), timeout)
+        return cls(connection, _meet(connection, place, PUBLISHER, transport), timeout)
 
     @classmethod
     def join(cls, connection: Connection, timeout: float | None) -> Self:
@@ -101,7 +104,7 @@ class Pair:
                 place, transport = read_address(note["place"]), expect(str, note["transport"])
         if error:
             raise MismatchError(str(error))
-        return cls(connection, _meet(place, SUBSCRIBER, transport), timeout)
+        return cls(connection, _meet(connection, place, SUBSCRIBER, transport), timeout)
 
     @property
     def on_devices(self) -> bool:
@@ -165,5 +168,11 @@ def _machine(connection: Connection) -> str:
     return secrets.token_hex(8)
 
 
-def _meet(place: Address, rank: int, transport: str) -> Group:
-    return meet(Meeting(rank, 2, MEETING_SECONDS, *place), transport)
+def _meet(connection: Connection, place: Address, rank: int, transport: str) -> Group:
+    """A meeting cannot be cut short, so it is left to itself if the other end hangs up."""
+    meeting = in_background(lambda: meet(Meeting(rank, 2, MEETING_SECONDS, *place), transport))
+    while not wait([meeting], _POLL_SECONDS).done:
+        if connection.has_spoken():  # which is never before the proofs, unless to leave
+            meeting.add_done_callback(lambda done: done.exception() or done.result().close())
+            raise ConnectionResetError("the other end hung up")
+    return meeting.result()

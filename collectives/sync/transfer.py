@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from collectives.core.dtypes import Array, DType
+from collectives.core.dtypes import Array, accumulator
 from collectives.core.errors import PeerError
 from collectives.core.exchange import Exchange, Index, Piece, whole
 from collectives.core.exchange import Transfer as Copy
 from collectives.core.specs import Tensor
-from collectives.engines.host.staging import cast
-from collectives.groups.algorithms.all_to_all_v import AllToAllV, Staged, round_share
+from collectives.engines.host.program import whole_arrays
+from collectives.groups.algorithms.all_to_all_v import OneWay, round_share
 from collectives.groups.group import Group, communicator_of
 from collectives.plugins.registry import registry
 from collectives.runtime.buckets import batches
 from collectives.runtime.local_exchange import LocalExchange
-from collectives.sharding.exchanges import PIECE_BYTES
 from collectives.sync.blocks import Window
 from collectives.sync.manifest import Shard
 from collectives.sync.reads import BATCH_BYTES, Read
 
 PUBLISHER, SUBSCRIBER = 0, 1  # the ranks of a pair
+_KERNEL_BYTES = 8 << 10  # from here on, the kernel transposes sooner than NumPy
 
 
 class Transfer:
@@ -33,13 +33,16 @@ class Transfer:
         direct = (read for read in reads if read.direct)
         self._batches = batches(direct, lambda read: read.nbytes, most_bytes=BATCH_BYTES)
         exchange = LocalExchange(list(map(_exchange_for, self._on_host)), link.rank)
-        step = round_share(link, splits=False)
-        self._all_to_all_v = AllToAllV(link, exchange, step, (PUBLISHER, SUBSCRIBER), PIECE_BYTES)
+        self._one_way = OneWay(link, exchange, round_share(link, splits=False))
 
     def run(self, shards: Sequence[Shard]) -> None:
         """Send the reads of `shards`, or on a subscriber, receive into them."""
-        arrays = [_host_side(shards[read.tensor], read) for read in self._on_host]
-        self._all_to_all_v.run(arrays, self._all_to_all_v.rounds, self._group.timeout)
+        arrays = [
+            (_OnDevice if shards[read.tensor].array is None else _OnHost)(shards[read.tensor], read)
+            for read in self._on_host
+        ]
+        with np.errstate(all="ignore"):  # a cast may overflow, as the frameworks' do
+            self._one_way.run(arrays, self._group.timeout)
         for batch in self._batches:
             windows = [_OnDevice(shards[read.tensor], read) for read in batch]
             if self._group.rank == PUBLISHER:
@@ -59,24 +62,27 @@ def _exchange_for(read: Read) -> Exchange:
     return Exchange(read.dtype, None, shapes, shapes, (Copy(pieces, pieces),), *ranks)
 
 
-def _host_side(shard: Shard, read: Read) -> Array | Staged:
-    if shard.array is None:
-        return _OnDevice(shard, read)
-    view = read.window.view_of(shard.array)
-    return view if view.dtype == read.dtype else _Cast(view, read.dtype)
+def _assign(target: Array, values: Array) -> None:
+    if target.dtype != values.dtype:  # NumPy lacks some casts from one narrow float to another
+        target[...] = values.astype(accumulator(values.dtype), copy=False)
+    elif target.nbytes < _KERNEL_BYTES:
+        target[...] = values
+    else:
+        whole_arrays(target.dtype, target.shape, None, 1, False).run([values], [target])
 
 
-class _Cast:
-    """A view of host memory that travels in another dtype."""
+class _OnHost:
+    """A window of a tensor in host memory."""
 
-    def __init__(self, view: Array, dtype: DType) -> None:
-        self._view, self._dtype = view, dtype
+    def __init__(self, shard: Shard, read: Read) -> None:
+        assert shard.array is not None
+        self._view = read.window.view_of(shard.array)
 
-    def read(self, index: Index) -> Array:
-        return cast(self._view[index], self._dtype)
+    def read(self, index: Index, into: Array) -> None:
+        _assign(into, self._view[index])
 
     def write(self, index: Index, values: Array) -> None:
-        self._view[index] = cast(values, self._view.dtype)
+        _assign(self._view[index], values)
 
 
 class _OnDevice:
@@ -87,19 +93,22 @@ class _OnDevice:
         self._backend, self._whole = shard.backend, None
         self._local: Any = shard.backend.local
 
-    def read(self, index: Index) -> Array:
-        backend, local, window = self._backend, self._local, self._part(index)
+    def read(self, index: Index, into: Array) -> None:
+        _assign(into, self._downloaded(self._part(index)))
+
+    def _downloaded(self, window: Window) -> Array:
+        backend, local = self._backend, self._local
         if local is None:
             if self._whole is None:
                 self._whole = backend.start_download(self.shard.tensor)()
-            return cast(window.view_of(self._whole), self._dtype)
+            return window.view_of(self._whole)
         if (tensor := self.dense(window)) is not None:
             return backend.start_download(tensor)()
         tensor, bounds = self.shard.tensor, window.bounds()
         for dim, span in enumerate(bounds):
             tensor = local.slice(tensor, dim, *span)
         around = backend.start_download(tensor)()
-        return cast(window.relative_to([start for start, _ in bounds]).view_of(around), self._dtype)
+        return window.relative_to([start for start, _ in bounds]).view_of(around)
 
     def write(self, index: Index, values: Array) -> None:
         window = self._part(index)

@@ -1,88 +1,177 @@
-"""DistilGPT2's real weights, from a JAX process to two torch ones that were started separately."""
+"""The example's four sides: on threads with a tiny random Llama, and as processes with SmolLM2."""
 
-import pickle
+import hashlib
+import os
 import re
+import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
+import collectives
+from benchmarks.memory import MIB, peak_growth
+from collectives.sync import Publisher, Subscriber
 from examples import weight_sync as example
-from tests.examples.weight_sync_rank import digest
 
-ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.timeout(400)
+STEPS = 2
 
 
 @pytest.fixture(scope="module")
-def model():
-    from transformers import GPT2LMHeadModel
+def tiny(tmp_path_factory):
+    """Its three groups of heads, and its other sizes, do not divide by two servers."""
+    from transformers import LlamaConfig, LlamaForCausalLM
 
+    sizes = {"hidden_size": 48, "intermediate_size": 37, "vocab_size": 5001, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3}
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True))
+        for weight in model.parameters():
+            weight.normal_(0, 0.3)
+    model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def real():
     try:
-        example.checkpoint()
-        return GPT2LMHeadModel.from_pretrained(example.MODEL, dtype=torch.float32).eval()
+        return example.download(example.MODEL)
     except OSError as error:
         pytest.skip(f"{example.MODEL} cannot be downloaded: {error}")
 
 
-@pytest.fixture(scope="module")
-def reports(model):
-    """The trainer's, then each server's."""
-    if sys.platform != "linux":
-        pytest.skip("peak memory is read from Linux's /proc")
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.chdir(ROOT)
-        assert example.start_ranks("-m", "tests.examples.weight_sync_rank", folder) == 0
-        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(3)]
+def expectations(folder):
+    """For each version, the whole weights in bfloat16, and the logits of `transformers` on them."""
+    from transformers import LlamaForCausalLM
+
+    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    weights = dict(model.named_parameters())
+    for _ in range(STEPS):
+        served = {key: w.bfloat16() for key, w in weights.items()}
+        widened = {key: w.float() for key, w in served.items()}
+        outputs = torch.func.functional_call(model, widened, torch.tensor([example.PROMPT]))
+        yield served, outputs.logits[0], model.config
+        weights = {key: w - w / 128 for key, w in weights.items()}
 
 
-@pytest.fixture(scope="module")
-def updates(model, reports):
-    """The whole weights that each update must deliver: the checkpoint's, then the trainer's."""
-    first = {key: each.detach().bfloat16() for key, each in model.named_parameters()}
-    second = {
-        key: torch.tensor(bits).view(torch.bfloat16).view(first[key].shape)
-        for key, bits in reports[0]["bits"].items()
-    }
-    assert not any(torch.equal(first[key], second[key]) for key in first)
-    return first, second
+def as_torch_serves(weights, config, rank):
+    def half(name, dim=0, units=None):
+        whole = weights[f"model.{name}.weight"]
+        units = units or whole.shape[dim]
+        return whole.tensor_split([units // 2 * (whole.shape[dim] // units)], dim)[rank]
+
+    found = {"embed": half("embed_tokens"), "norm": weights["model.norm.weight"]}
+    groups = config.num_key_value_heads
+    for i in range(config.num_hidden_layers):
+        qkv = [half(f"layers.{i}.self_attn.{x}_proj", 0, groups) for x in "qkv"]
+        found |= {
+            f"{i}.qkv": torch.cat(qkv),
+            f"{i}.o": half(f"layers.{i}.self_attn.o_proj", 1, groups),
+            f"{i}.gate_up": torch.cat([half(f"layers.{i}.mlp.{x}_proj") for x in ("gate", "up")]),
+            f"{i}.down": half(f"layers.{i}.mlp.down_proj", 1),
+            f"{i}.norm1": weights[f"model.layers.{i}.input_layernorm.weight"],
+            f"{i}.norm2": weights[f"model.layers.{i}.post_attention_layernorm.weight"],
+        }
+    return found
 
 
-def half(key, whole, server):
-    if "c_attn" in key:
-        return whole.unflatten(-1, (3, -1)).chunk(2, -1)[server]
-    if "c_fc" in key:
-        return whole.chunk(2, -1)[server]
-    return whole.chunk(2)[server] if key.endswith(("wte.weight", "c_proj.weight")) else whole
+def as_jax_serves(weights, config, rank):
+    found = {"embed": weights["model.embed_tokens.weight"], "norm": weights["model.norm.weight"]}
+    for ours, theirs in example.LAYERS.items():
+        keys = (f"model.layers.{i}.{theirs}.weight" for i in range(config.num_hidden_layers))
+        found[ours] = torch.stack([weights[key].t() for key in keys])
+    return found
 
 
-def test_the_weights_arrive_bit_for_bit(reports, updates):
-    for server, report in enumerate(reports[1:]):
-        for found, weights in zip(report["digests"], updates, strict=True):
-            assert found == {key: digest(half(key, w, server)) for key, w in weights.items()}
+def check(folder, reports, layout):
+    for version, (weights, logits, config) in enumerate(expectations(folder)):
+        for rank, report in enumerate(reports):
+            assert report[version][0] == version
+            assert report[version][1] == digests(layout(weights, config, rank))
+            torch.testing.assert_close(torch.tensor(report[version][2]), logits, rtol=0, atol=2e-4)
 
 
-def test_the_logits_match_those_of_transformers(model, reports, updates):
-    for update, weights in enumerate(updates):
-        widened = {key: each.float() for key, each in weights.items()}
-        with torch.no_grad():
-            outputs = torch.func.functional_call(model, widened, torch.tensor([example.PROMPT]))
-        for report in reports[1:]:
-            logits = torch.from_numpy(report["logits"][update])
-            torch.testing.assert_close(logits, outputs.logits[0], rtol=1e-5, atol=1e-4)
+def digests(weights):
+    arrays = ((key, collectives.to_device(w, "numpy")) for key, w in weights.items())
+    return {key: (x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()) for key, x in arrays}
 
 
-def test_no_process_grows_by_more_than_64_mib(reports):
-    assert max(growth for report in reports for growth in report["growth"]) <= 64 << 20
+def recorded(updates):
+    return [
+        (u.version, digests(u.tensors), np.array(logits.tolist(), "f4")) for u, logits in updates
+    ]
+
+
+def test_from_jax_to_tensor_parallel_torch(tiny, tmp_path):
+    arguments = tmp_path, tiny, STEPS
+    with ThreadPoolExecutor() as threads:
+        trained = threads.submit(example.jax_trainer, *arguments)
+        reports = collectives.launch(lambda w: recorded(example.torch_server(*arguments, w)), 2)
+        trained.result()
+    check(tiny, reports, as_torch_serves)
+
+
+def test_from_fsdp_to_jax(tiny, tmp_path, run_ranks):
+    arguments = tmp_path, tiny, STEPS
+    with ThreadPoolExecutor() as threads:
+        report = threads.submit(lambda: recorded(example.jax_server(*arguments)))
+        run_ranks(partial(example.fsdp_trainer, *arguments), 2, "simulated", torch_distributed=True)
+        check(tiny, [report.result()], as_jax_serves)
+
+
+def measured(roles, arguments, world):
+    """A process's report, and how much it grew in each update."""
+    growth, role = [], roles[world.rank]
+    peers = world.split(role == roles[2])
+
+    def watch(owner, name):
+        method = getattr(owner, name)
+
+        def watched(*args, **kwargs):
+            if role == "jax_trainer":
+                sys.modules["jax"].block_until_ready(args[1])  # its step is not the update's
+            results = []
+            growth.append(peak_growth(lambda: results.append(method(*args, **kwargs))))
+            return results.pop()
+
+        setattr(owner, name, watched)
+
+    watch(Publisher, "push")
+    watch(Subscriber, "pull")
+    if role == "fsdp_trainer":
+        store = f"file://{arguments[0]}.ranks"
+        torch.distributed.init_process_group("collectives", store, rank=peers.rank, world_size=2)
+    updates = getattr(example, role)(*arguments, *[peers] * (peers.size - 1))
+    report = recorded(updates) if updates else None
+    return report, growth
 
 
 @pytest.mark.soak
-def test_the_script(model, monkeypatch, capfd):
-    monkeypatch.setattr(sys, "argv", ["weight_sync.py", "--updates", "1"])
-    with pytest.raises(SystemExit, match=r"^0$"):
-        example.main()
-    with torch.no_grad():
-        token = model(torch.tensor([example.PROMPT])).logits[0, -1].argmax()
-    assert re.search(rf"update 0: 158 MiB over \w+ .* next token {token},", capfd.readouterr().out)
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+@pytest.mark.parametrize("trainer", ["jax", "fsdp"])
+def test_the_real_model(real, tmp_path, trainer):
+    roles = ["jax_trainer", *["torch_server"] * 2]
+    roles = roles if trainer == "jax" else ["jax_server", *["fsdp_trainer"] * 2]
+    job = partial(measured, roles, (tmp_path / "weights", real, STEPS))
+    reports, growth = zip(*collectives.launch(job, 3, "shm"))
+    check(real, list(filter(None, reports)), as_torch_serves if trainer == "jax" else as_jax_serves)
+    # A JAX server's weights are new arrays, which here are measured beside the old ones.
+    new = [os.path.getsize(f"{real}/model.safetensors") * (role == "jax_server") for role in roles]
+    assert [len(each) for each in growth] == [STEPS] * 3
+    print([[x // MIB for x in each] for each in growth])
+    assert max(max(each) - its for each, its in zip(growth, new)) <= 32 * MIB
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("trainer", ["jax", "fsdp"])
+def test_the_script(real, trainer):
+    command = [sys.executable, example.__file__, trainer, "--steps", "1"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=500)
+    token = next(expectations(real))[1][-1].argmax()
+    assert re.fullmatch(rf"version 0: next token {token}, logit [\d.]+\n", output.stdout)
