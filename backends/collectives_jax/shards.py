@@ -9,7 +9,7 @@ def held_shards(array: jax.Array) -> HeldShards | None:
     """Each part once, from the first device that has a replica of it."""
     if isinstance(array, jax.core.Tracer) or array.is_deleted():
         return None  # `describe` says what is wrong
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
         raise UnsupportedError("it is a PRNG key. Pass jax.random.key_data(key).")
     sharding = array.sharding
     if len(sharding.device_set) == 1 and sharding.is_fully_addressable:

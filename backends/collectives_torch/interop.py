@@ -69,7 +69,7 @@ def from_dtensor(tensor: Any, mesh: Mesh | Group) -> Any:
         if leaf.requires_grad and torch.is_grad_enabled() and shards and ours.group:
             ranks = sorted(set(ours.ranks or ()))  # so that each gets the whole gradient
             group = Mesh(-1, group=ours.group, ranks=ranks).subgroup()
-            shards = [group.replicate(leaf)] * len(shards)
+            shards = [group.replicate(leaf) if group else leaf] * len(shards)
         return from_shards(shards, ours, placements, shape=leaf.shape, dtype=leaf.dtype)
 
     return pytree.tree_map(convert, tensor)

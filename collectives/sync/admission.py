@@ -11,6 +11,7 @@ import os
 import secrets
 import selectors
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -19,6 +20,7 @@ from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 from collectives.core.errors import ArgumentError, MismatchError, UnsupportedError
+from collectives.launcher.addresses import parse_address
 from collectives.transports.shm.sockets import UnixAddress
 
 Address: TypeAlias = tuple[str, int | None]  # a host and a port, or a path and None
@@ -28,7 +30,18 @@ MOST_CALLERS = 256  # that have not yet proved the token. One more ends the olde
 _GREETING = b"collectives.sync 1\n"
 _NONCE_BYTES = _PROOF_BYTES = 32
 _MOST_NOTE_BYTES = 1 << 20
+# So that the loss of a whole machine, which closes no socket, is noticed within a minute.
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def parse_sync_address(address: object) -> Address:
+    if not isinstance(address, str | os.PathLike):
+        raise UnsupportedError(f"address must be 'host:port' or a file path, but is {address!r}.")
+    host, port = parse_address(address)
+    if port is None and sys.platform != "linux":
+        raise UnsupportedError("a file path serves as an address only on Linux. Use 'host:port'.")
+    return host, port
 
 
 def parse_token(token: object) -> bytes:
@@ -55,6 +68,8 @@ class Connection:
             with contextlib.suppress(OSError):  # it may have been reset already
                 stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for name, value in _KEEPALIVE.items() if sys.platform == "linux" else ():
+                    stream.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def admit(self, key: bytes) -> None:
         """The publisher's half. The caller proves first, so a stranger gets nothing to guess at."""

@@ -76,7 +76,7 @@ class Window(NamedTuple):
                 index[dim] = slice(self.start[dim], stop if stop >= 0 else None, step)
             dims = sorted(axis.dim for axis in self.axes)
             return array[*index, ...].transpose([dims.index(axis.dim) for axis in self.axes])
-        corner = array[*(slice(i, None) for i in self.start), ...]
+        corner = array[tuple(slice(i, None) for i in self.start)]
         strides = [array.strides[dim] * step for _, dim, step in self.axes]
         # as_strided goes through the array interface, which cannot name every dtype.
         raw = corner.view(np.dtype((np.void, array.itemsize)))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ from collectives.sharding.tensor import ShardedTensor
 from collectives.transports.wire import expect, reading
 
 MOST_DIMS = 32
-MOST_TEXT_BYTES = 64 << 20  # of a manifest, and of the reads that a subscriber asks for
+MOST_TEXT_BYTES = 32 << 20  # of a manifest, and of the reads that a subscriber asks for
 
 
 class Shard(NamedTuple):
@@ -37,11 +38,11 @@ class Shard(NamedTuple):
 
 
 class Holdings:
-    """One rank's shards of a state, and their manifest. Tied tensors share their shards."""
+    """One rank's shards of a state, and their manifest."""
 
     def __init__(self, state: Tree) -> None:
         self.shards: list[Shard] = []
-        self._numbers: dict[Hashable, int] = {}
+        self._firsts: dict[Hashable, int] = {}
         self._backends = registry.wake().backends
         leaves, structure = flatten(state, "the state")
         entries = []
@@ -77,18 +78,25 @@ class Holdings:
         shape, dtype, *_ = registry.describe(leaf)
         return HeldShards(shape, dtype, [((0,) * len(shape), leaf)])
 
-    def _part(self, start: Shape, tensor: Tensor) -> tuple[int, Shape, Shape, str | None] | None:
-        spec = registry.describe(tensor)
+    def _part(
+        self, start: Shape, tensor: Tensor
+    ) -> tuple[int, int, Shape, Shape, str | None] | None:
+        """Its number, that of the first shard in the same memory, its box and its device's kind."""
+        spec, number = registry.describe(tensor), len(self.shards)
         if spec.traced:
             raise UnsupportedError("it is a tracer, which has no values. Push outside jit or grad.")
-        backend = self._backends[spec.device.backend]
-        if (region := region_of(backend, tensor, spec)) is None:
+        if not spec.size:
             return None
-        number = self._numbers.setdefault((region, spec[:3]), len(self.shards))
-        if number == len(self.shards):
-            array = backend.to_host(tensor) if spec.device.on_host else None
-            self.shards.append(Shard(tensor, spec, backend, array))
-        return number, start, spec.shape, device_kind(spec)
+        backend = self._backends[spec.device.backend]
+        array = backend.to_host(tensor) if spec.device.on_host else None
+        self.shards.append(Shard(tensor, spec, backend, array))
+        memory = (
+            region_of(backend, tensor, spec)
+            if array is None
+            else (array.ctypes.data, array.strides)
+        )
+        first = self._firsts.setdefault((memory, spec[:3]), number)
+        return number, first, start, spec.shape, device_kind(spec)
 
 
 def device_kind(spec: TensorSpec) -> str | None:
@@ -150,13 +158,12 @@ class Source:
     dtype: DType
     is_number: bool
     holders: dict[Box, list[Holder]] = field(default_factory=dict)
+    memory: list[tuple[int, int, Box]] = field(default_factory=list)
+    """Equal for tensors that are tied on every rank."""
 
 
-def read_manifests(texts: Sequence[bytes], leaf: Callable[[Source, str], object]) -> Tree:
-    """The state's lists and dicts, with `leaf(source, name)` for each tensor.
-
-    A dict has the keys of all ranks. Tied tensors have one source.
-    """
+def read_manifests(texts: Sequence[bytes], leaf: Callable[[Source], object]) -> Tree:
+    """The state's lists and dicts, with `leaf(source)` for each tensor, and all ranks' keys."""
     tree = None
     for rank, text in enumerate(texts):
         try:
@@ -164,12 +171,10 @@ def read_manifests(texts: Sequence[bytes], leaf: Callable[[Source, str], object]
                 tree = _merged(tree, json.loads(text), rank, ())
         except _Disagreement as error:
             raise MismatchError(str(error)) from None
-    sources: dict[Hashable, Source] = {}
 
     def build(node: Any) -> Tree:
         if isinstance(node, Source):
-            places = tuple((box, tuple(holders)) for box, holders in node.holders.items())
-            return leaf(sources.setdefault((node.shape, node.dtype, places), node), node.name)
+            return leaf(node)
         if isinstance(node, dict):
             return {key: build(child) for key, child in node.items()}
         return node and list(map(build, node))
@@ -198,7 +203,7 @@ def _merged(known: Any, told: Any, rank: int, path: Path) -> Any:
             return [_merged(ours, theirs, rank, (*path, at)) for at, (ours, theirs) in pairs]
     if kind == "tensor" and isinstance(known, Source | None):
         shape, dtype, is_number, parts = fields
-        shape, dtype = read_shape(shape), as_dtype(expect(str, dtype))
+        shape, dtype = read_shape(shape), read_dtype(dtype)
         known = known or Source(path_text(path), shape, dtype, expect(bool, is_number))
         if (known.shape, known.dtype) == (shape, dtype):
             for part in parts:
@@ -212,14 +217,21 @@ def _merged(known: Any, told: Any, rank: int, path: Path) -> Any:
 
 
 def _add_part(
-    source: Source, rank: int, shard: object, start: object, shape: object, kind: object
+    source: Source,
+    rank: int,
+    shard: object,
+    first: object,
+    start: object,
+    shape: object,
+    kind: object,
 ) -> None:
     spans = zip(read_shape(start), read_shape(shape), source.shape, strict=True)
-    box = tuple((first, first + length) for first, length, _ in spans)
-    if not all(first < stop <= length for (first, stop), length in zip(box, source.shape)):
+    box = tuple((low, low + length) for low, length, _ in spans)
+    if not all(low < high <= length for (low, high), length in zip(box, source.shape)):
         raise ValueError(f"a shard lies outside {source.name}")
     holder = Holder(rank, expect(int, shard), None if kind is None else expect(str, kind))
     source.holders.setdefault(box, []).append(holder)
+    source.memory.append((rank, expect(int, first), box))
 
 
 def read_shape(told: object) -> Shape:
@@ -227,6 +239,12 @@ def read_shape(told: object) -> Shape:
     if len(shape) > MOST_DIMS or min(shape, default=0) < 0 or math.prod(shape) >> 62:
         raise ValueError(f"{told!r:.40} is no shape")
     return shape
+
+
+def read_dtype(told: object) -> DType:
+    if not re.fullmatch(r"bool|[a-z]{3,7}[0-9]{1,3}(_\w{4,12})?", name := expect(str, told)):
+        raise ValueError(f"{name!r:.40} is no dtype")
+    return as_dtype(name)
 
 
 def _as_key(told: Any) -> Hashable:

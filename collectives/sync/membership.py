@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import partial
 from typing import TypeVar
 
@@ -76,15 +76,17 @@ class Membership:
             work(items[0])
             return
         shares = [items[first::_MOST_THREADS] for first in range(min(len(items), _MOST_THREADS))]
-        futures = []
+        futures: list[Future[object]] = []
         try:
             for share in shares:
                 futures.append(in_background(partial(list, map(work, share))))
-            for future in wait(futures, None, FIRST_EXCEPTION).done:
-                future.result()
+            wait(futures, None, FIRST_EXCEPTION)
+            if failed := [each for each in futures if each.done() and each.exception()]:
+                failed.pop().result()
         except BaseException as error:
             self._let_go(error)
             wait(futures)  # they may be writing
+            futures, failed = [], []  # which would make a cycle with the error's frames
             raise
 
     def leave(self, cause: BaseException | None) -> None:

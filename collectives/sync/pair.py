@@ -17,16 +17,17 @@ import hmac
 import os
 import secrets
 import socket
-from concurrent.futures import wait
+import time
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from collectives.core.dtypes import Array
-from collectives.core.errors import CollectiveError, MismatchError, PeerError
+from collectives.core.errors import CollectiveError, MismatchError, PeerError, UnsupportedError
 from collectives.groups.group import Group, communicator_of
-from collectives.launcher.joining import meet
+from collectives.launcher.joining import meet, parse_transport
 from collectives.launcher.select_transport import AUTO
 from collectives.plugins.registry import registry
 from collectives.plugins.transport import Meeting
@@ -76,35 +77,26 @@ class Pair:
         with reading(SUBSCRIBER):
             wanted, machine, on_device = expect(list, wish)
             expect(str, wanted)
-        if AUTO not in (transport, wanted) and transport != wanted:
-            text = f"the publisher has transport={transport!r}, but a subscriber {wanted!r:.40}."
-            connection.tell(error=f"{text} Pass the same to both, or leave it out on one.")
-            raise MismatchError(text)
-        transport, (host, port) = wanted if transport == AUTO else transport, address
-        name = f"collectives-{secrets.token_hex(12)}"
-        near = machine == _machine(connection) and not shm.unavailable()
-        on_device = on_device and "torch" in registry.wake().backends
-        place: Address
-        if near and (transport == _SHM or (transport == AUTO and not on_device)):
-            place, transport = (f"\0{name}", None), _SHM
-        elif port is None and transport in (AUTO, _SHM) and not near:  # as in two containers
-            place = os.path.join(os.path.dirname(host), name), None
-        else:
-            with listen_at(host := "127.0.0.1" if port is None else host, 0) as free:
-                place = host, free.getsockname()[1]
-        connection.tell(place=place, transport=transport)
-        return cls(connection, _meet(connection, place, PUBLISHER, transport), timeout)
+        try:
+            place, transport = _choose(connection, address, transport, wanted, machine, on_device)
+            connection.tell(place=place, transport=transport)
+            return cls(connection, _meet(connection, place, PUBLISHER, transport), timeout)
+        except (UnsupportedError, MismatchError) as error:  # which another try would not mend
+            connection.tell(error=f"{error!s:.2000}")
+            raise
 
     @classmethod
     def join(cls, connection: Connection, timeout: float | None) -> Self:
         """The subscriber's half of the meeting, once it has told its `wish`."""
+        note = _hear(connection)
         with reading(PUBLISHER):
-            note = connection.hear()
-            if not (error := note.get("error")):
-                place, transport = read_address(note["place"]), expect(str, note["transport"])
-        if error:
-            raise MismatchError(str(error))
-        return cls(connection, _meet(connection, place, SUBSCRIBER, transport), timeout)
+            place, transport = read_address(note["place"]), expect(str, note["transport"])
+        try:
+            return cls(connection, _meet(connection, place, SUBSCRIBER, transport), timeout)
+        except ConnectionResetError:
+            connection.deadline = time.monotonic() + 1
+            _hear(connection)  # the publisher may have said why
+            raise
 
     @property
     def on_devices(self) -> bool:
@@ -157,6 +149,36 @@ def read_address(told: object) -> Address:
     return expect(str, host), None if port is None else range(1 << 16)[expect(int, port)]
 
 
+def _hear(connection: Connection) -> Any:
+    with reading(PUBLISHER):
+        error = (note := connection.hear()).get("error")
+    if error:
+        raise MismatchError(f"the publisher cannot link to this subscriber: {error}")
+    return note
+
+
+def _choose(
+    connection: Connection, address: Address, ours: str, theirs: str, machine: object, gpu: object
+) -> tuple[Address, str]:
+    """Where a pair meets, and on which transport. `shm` needs no torch, if it meets by itself."""
+    if AUTO not in (ours, theirs) and ours != theirs:
+        raise MismatchError(
+            f"it has transport={ours!r}, but the subscriber has {theirs!r:.40}. Pass the same to "
+            "both, or leave it out on one."
+        )
+    transport, (host, port) = parse_transport(theirs) if ours == AUTO else ours, address
+    name = f"collectives-{secrets.token_hex(12)}"
+    near = machine == _machine(connection) and not shm.unavailable()
+    may_be_nccl = gpu and "torch" in registry.wake().backends
+    if near and (transport == _SHM or (transport == AUTO and not may_be_nccl)):
+        return (f"\0{name}", None), _SHM
+    if port is None and not near and transport in (AUTO, _SHM):  # as in two containers
+        folder = host if os.path.isdir(host) else os.path.dirname(host)
+        return (os.path.join(folder, name), None), transport
+    with listen_at(host := "127.0.0.1" if port is None else host, 0) as free:
+        return (host, free.getsockname()[1]), transport
+
+
 def _machine(connection: Connection) -> str:
     """Equal at both ends only if they are of one user, kernel and network namespace."""
     stream = connection.socket
@@ -172,7 +194,12 @@ def _meet(connection: Connection, place: Address, rank: int, transport: str) -> 
     """A meeting cannot be cut short, so it is left to itself if the other end hangs up."""
     meeting = in_background(lambda: meet(Meeting(rank, 2, MEETING_SECONDS, *place), transport))
     while not wait([meeting], _POLL_SECONDS).done:
-        if connection.has_spoken():  # which is never before the proofs, unless to leave
-            meeting.add_done_callback(lambda done: done.exception() or done.result().close())
+        if connection.has_spoken():  # before the proofs, it speaks only to leave
+            meeting.add_done_callback(_close_unused)
             raise ConnectionResetError("the other end hung up")
     return meeting.result()
+
+
+def _close_unused(meeting: Future[Group]) -> None:
+    if not meeting.exception():
+        meeting.result().close()

@@ -22,10 +22,16 @@ from collectives.core.specs import Tree
 from collectives.groups.communicator import DEFAULT_TIMEOUT, parse_timeout
 from collectives.groups.group import Group, communicator_of
 from collectives.groups.handshake.compare import require_equal
-from collectives.launcher.addresses import address_towards, parse_address
+from collectives.launcher.addresses import address_towards
 from collectives.launcher.joining import parse_transport
 from collectives.runtime.runner import entry_point
-from collectives.sync.admission import Address, Connection, Listener, parse_token
+from collectives.sync.admission import (
+    Address,
+    Connection,
+    Listener,
+    parse_sync_address,
+    parse_token,
+)
 from collectives.sync.manifest import Holdings
 from collectives.sync.pair import GOODBYE, Pair
 from collectives.sync.reads import check_reads
@@ -35,7 +41,7 @@ from collectives.transports.wire import expect, reading
 
 MOST_SUBSCRIBERS = 1024
 _POLL_SECONDS = 0.1  # how often the ranks compare notes, so that none waits long in the group
-_CLOSING_SECONDS, _RECEIPT_SECONDS = 5.0, 1.0
+_CLOSING_SECONDS, _RECEIPT_SECONDS, _ROUND_SECONDS = 5.0, 1.0, 0.2
 _WAITING, _SERVED, _FAILED = range(3)
 _log = logging.getLogger("collectives")
 
@@ -51,8 +57,9 @@ class _Subscription:
 
     def serve(self, offer: bytes, holdings: Holdings) -> Future[None]:
         with self.starting:
-            self.serving = in_background(partial(self._serve, offer, holdings))
-            return self.serving
+            serving = in_background(partial(self._serve, offer, holdings))
+            self.serving = None if self.ended else serving
+        return serving
 
     def finish(self) -> None:
         """For a subscriber that has left in good order, whose receipt may not be read yet."""
@@ -78,11 +85,14 @@ class _Subscription:
                     pair.send(f"{error.__cause__!s:.500}".encode(errors="replace") or b"?")
                 raise PeerError(f"its views were refused: {error.__cause__!s:.500}") from None
         pair.send(b"")
-        pair.transfer.run(holdings.shards)
-        if self.ended:  # so `push` may have returned, and the state have changed
-            raise PeerError("it was dropped")
+        pair.transfer.run(holdings.shards, self._check)
+        self._check()
         pair.send(b"")
         pair.receive(0)
+
+    def _check(self) -> None:
+        if self.ended:  # so `push` may have returned, and the state have changed
+            raise PeerError("it was dropped")
 
 
 class Publisher:
@@ -107,6 +117,10 @@ class Publisher:
     Update(version=7, tensors={'w': array([0, 1, 2])})
     """
 
+    _address: Address
+    _addresses: list[Address]  # of all ranks
+    _name: str  # which tells its ranks from those of an earlier publisher at the address
+
     def __init__(
         self,
         address: str | os.PathLike[str],
@@ -130,7 +144,7 @@ class Publisher:
         def listen() -> bytes:
             self._timeout, self._key = parse_timeout(timeout), parse_token(token)
             self._transport = parse_transport(transport)
-            self._listener = Listener(_own_address(parse_address(address), self._rank))
+            self._listener = Listener(_own_address(parse_sync_address(address), self._rank))
             return json.dumps([self._listener.address, secrets.token_hex(8)]).encode()
 
         try:
@@ -201,13 +215,16 @@ class Publisher:
             require_equal(offers, lambda each: f"version={json.loads(bytes(each))[1]!r}")
         self._pushes += 1
         served = [live[number] for number in _common(each[1:] for each in notes)]
+        futures: list[Future[None]] = []
         try:
-            futures = [each.serve(offer, holdings[0]) for each in served]
+            futures += (each.serve(offer, holdings[0]) for each in served)
             return self._supervise(served, futures)
         except BaseException:
             for subscription in served:
                 self._drop(subscription, "the push was interrupted")
             raise
+        finally:
+            wait(futures, _ROUND_SECONDS)  # one that was dropped may still be reading the state
 
     def _supervise(self, served: Sequence[_Subscription], futures: Sequence[Future[None]]) -> int:
         """Wait until all ranks have served each subscriber, or one rank has lost it."""
@@ -309,6 +326,8 @@ class Publisher:
             self._drop(subscription, reason)
             if pair:
                 pair.close()
+            with subscription.starting:  # its error holds the state, and this subscription
+                subscription.serving = None
             with self._news:
                 del self._subscriptions[number]
 

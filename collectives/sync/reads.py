@@ -4,16 +4,16 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from collectives.core.dtypes import DType, Kind, as_dtype, kind_of
+from collectives.core.dtypes import DType, Kind, kind_of
 from collectives.core.errors import MismatchError, UnsupportedError
 from collectives.core.exchange import Box
 from collectives.sharding.exchanges import PIECE_BYTES
 from collectives.sync.blocks import Axis, Block, Window, clip, slabs
-from collectives.sync.manifest import MOST_DIMS, Holder, Shard, device_kind, read_shape
+from collectives.sync.manifest import MOST_DIMS, Holder, Shard, device_kind, read_dtype, read_shape
 from collectives.sync.references import Term
 from collectives.transports.wire import expect
 
-MOST_READS = 1 << 19  # of one subscriber from one rank
+MOST_READS = 1 << 18  # of one subscriber from one rank
 MOST_COPIES = 16  # how many times over a subscriber may read all that a rank holds
 _FREE_ELEMENTS = 1 << 24  # which it may read, however little the rank holds
 BATCH_BYTES = 16 << 20  # of the reads that go from device to device at once
@@ -132,7 +132,7 @@ def _checked(
 ) -> Read:
     if not 0 <= expect(int, shard) < len(shards):
         raise ValueError(f"there is no shard {shard}")
-    spec, dtype = shards[shard].spec, as_dtype(expect(str, name))
+    spec, dtype = shards[shard].spec, read_dtype(name)
     window = Window(read_shape(start), tuple(Axis(*read_shape(a)) for a in expect(list, axes)))
     sound = len(window.start) == len(spec.shape) and len(window.axes) <= 2 * MOST_DIMS
     sound = sound and all(n > 1 and dim < len(spec.shape) and step for n, dim, step in window.axes)

@@ -248,9 +248,9 @@ def concat(references: Iterable[Reference], dim: int = 0) -> Reference:
     return _made(first._name, first._resized(dim, start), first.dtype, terms)
 
 
-def reference_to(source: Source, name: str) -> Reference:
+def reference_to(source: Source) -> Reference:
     terms = [] if 0 in source.shape else [Term(source, (), Block.whole(source.shape))]
-    return _made(name, source.shape, source.dtype, terms)
+    return _made(source.name, source.shape, source.dtype, terms)
 
 
 def terms_of(reference: Reference) -> tuple[Term, ...]:

@@ -1,6 +1,5 @@
 """A subscriber's results: its views, compiled to reads, and the memory that each update fills."""
 
-import contextlib
 import difflib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,9 +34,9 @@ class Views:
     def __init__(self, views: Callable[[Tree], Tree] | None, manifests: Sequence[bytes]) -> None:
         sources: set[Source] = set()
 
-        def leaf(source: Source, name: str) -> Reference:
+        def leaf(source: Source) -> Reference:
             sources.add(source)
-            return reference_to(source, name)
+            return reference_to(source)
 
         state = read_manifests(manifests, leaf)
         try:
@@ -123,16 +122,15 @@ class Results:
         self._writable.append(writable)
 
     def _tie(self, first: int, second: int) -> None:
-        if (self._regions[first], self._specs[first]) != (
-            self._regions[second],
-            self._specs[second],
-        ):
+        regions, specs = self._regions, self._specs
+        if regions[first] != regions[second] or specs[first] != specs[second]:
             raise ArgumentError(
                 f"{self._name(first)} and {self._name(second)} share memory. Give each result "
                 "memory of its own."
             )
         if second not in self._same and second not in self._compared:
-            ours, theirs = (terms_of(self._views.references[i]) for i in (first, second))
+            both = (terms_of(self._views.references[index]) for index in (first, second))
+            ours, theirs = ([(term.source.memory, *term[1:]) for term in terms] for terms in both)
             (self._same if ours == theirs else self._compared)[second] = first
 
     def _kind(self, index: int) -> str | None:
@@ -208,13 +206,11 @@ def _backend_of(spec: TensorSpec) -> Backend:
 
 def _replace(tree: Any, path: Path, value: Tensor) -> bool:
     """Put `value` in the place of a leaf that cannot be written, if a dict or a list holds that."""
-    with contextlib.suppress(IndexError):
-        for key in path[:-1]:
-            if isinstance(tree, tuple) and isinstance(key, str):
-                tree = getattr(tree, key)
-            else:  # what another kind of container hands out may be a copy
-                tree = tree[key] if isinstance(tree, dict | list | tuple) else None
-        if isinstance(tree, dict | list):
-            tree[path[-1]] = value
-            return True
-    return False
+    for key in path[:-1]:
+        if isinstance(tree, tuple) and isinstance(key, str):
+            tree = getattr(tree, key)
+        else:  # what another kind of container hands out may be a copy
+            tree = tree[key] if isinstance(tree, dict | list | tuple) else None
+    if is_held := bool(path) and isinstance(tree, dict | list):
+        tree[path[-1]] = value
+    return is_held

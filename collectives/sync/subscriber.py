@@ -14,13 +14,12 @@ from collectives.core.errors import ArgumentError, CollectiveError, PeerError, U
 from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.specs import Tree
 from collectives.groups.communicator import DEFAULT_TIMEOUT, parse_timeout
-from collectives.launcher.addresses import parse_address
 from collectives.launcher.joining import parse_transport
 from collectives.plugins.devices import parse_device
 from collectives.plugins.registry import registry
 from collectives.runtime.runner import entry_point
 from collectives.runtime.trees import flatten
-from collectives.sync.admission import parse_token
+from collectives.sync.admission import parse_sync_address, parse_token
 from collectives.sync.manifest import Shard
 from collectives.sync.membership import Lost, Membership, unless_lost
 from collectives.sync.pair import Pair
@@ -74,7 +73,7 @@ class Subscriber:
             raise UnsupportedError(
                 f"views must be a function of the state, or None, but is a {type(views).__name__}."
             )
-        self._address, self._key = parse_address(address), parse_token(token)
+        self._address, self._key = parse_sync_address(address), parse_token(token)
         self._timeout, self._transport = parse_timeout(timeout), parse_transport(transport)
         self._function, self._out = views, out
         self._device = None if device is None else parse_device(device)

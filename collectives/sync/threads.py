@@ -26,18 +26,19 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     states = [backend.thread_state() for backend in registry.catalog.backends.values()]
 
-    def run() -> None:
+    def run(box: list[Future[T]]) -> None:
         try:
             with ExitStack() as stack:
                 for state in states:
                     stack.enter_context(state())
                 result = work()
         except BaseException as error:
-            future.set_exception(error)
+            # No frame of the error may hold the future, or that cycle would keep tensors alive.
+            box.pop().set_exception(error)
         else:
-            future.set_result(result)
+            box.pop().set_result(result)
 
-    threading.Thread(None, run, "collectives-sync", daemon=True).start()
+    threading.Thread(None, run, "collectives-sync", [[future]], daemon=True).start()
     return future
 
 

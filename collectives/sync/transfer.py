@@ -1,6 +1,6 @@
 """`Transfer`: one side's part in moving some reads from a trainer rank to a subscriber."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,15 +35,16 @@ class Transfer:
         exchange = LocalExchange(list(map(_exchange_for, self._on_host)), link.rank)
         self._one_way = OneWay(link, exchange, round_share(link, splits=False))
 
-    def run(self, shards: Sequence[Shard]) -> None:
-        """Send the reads of `shards`, or on a subscriber, receive into them."""
+    def run(self, shards: Sequence[Shard], check: Callable[[], None] = lambda: None) -> None:
+        """Send the reads of `shards`, or receive into them. `check` may stop it."""
         arrays = [
             (_OnDevice if shards[read.tensor].array is None else _OnHost)(shards[read.tensor], read)
             for read in self._on_host
         ]
         with np.errstate(all="ignore"):  # a cast may overflow, as the frameworks' do
-            self._one_way.run(arrays, self._group.timeout)
+            self._one_way.run(arrays, self._group.timeout, check)
         for batch in self._batches:
+            check()
             windows = [_OnDevice(shards[read.tensor], read) for read in batch]
             if self._group.rank == PUBLISHER:
                 self._group.send([each.dense(each.window) for each in windows], SUBSCRIBER)
@@ -90,7 +91,8 @@ class _OnDevice:
 
     def __init__(self, shard: Shard, read: Read) -> None:
         self.shard, self.window, self._dtype = shard, read.window, read.dtype
-        self._backend, self._whole = shard.backend, None
+        self._backend = shard.backend
+        self._whole: Array | None = None
         self._local: Any = shard.backend.local
 
     def read(self, index: Index, into: Array) -> None:

@@ -141,6 +141,22 @@ def test_listening_beyond_loopback_warns_unless_there_is_a_token(monkeypatch, re
         Publisher("192.0.2.1:5000").close()
 
 
+def test_a_publisher_that_cannot_link_says_why(tmp_path, monkeypatch):
+    def meet(meeting, transport):
+        if meeting.rank == 0:
+            raise UnsupportedError("it needs torch")
+        time.sleep(0.5)
+        raise PeerError("nobody came")
+
+    monkeypatch.setattr(pair, "meet", meet)
+    with (
+        Publisher(tmp_path),
+        Subscriber(tmp_path, timeout=TIMEOUT) as subscriber,
+        pytest.raises(MismatchError, match="cannot link to this subscriber: it needs torch"),
+    ):
+        subscriber.pull()
+
+
 def test_bad_arguments(tmp_path):
     for end in Publisher, Subscriber:
         for bad in {"token": ""}, {"token": 5}, {"timeout": 0}, {"transport": "pigeon"}:

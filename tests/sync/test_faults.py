@@ -121,8 +121,11 @@ def test_a_publisher_that_fails_midway(tmp_path, monkeypatch, threads, transport
 def test_a_state_that_changes_after_push_gave_up_is_never_accepted(tmp_path, monkeypatch, threads):
     """Even if the link outlives the push, and carries every byte."""
     state, resume = np.zeros(ROUNDS, "float32"), threading.Event()
-    at_piece(monkeypatch, "read", 5, lambda: resume.wait(TIMEOUT))
-    with Publisher(tmp_path, timeout=1) as publisher, Subscriber(tmp_path, timeout=2) as subscriber:
+    at_piece(monkeypatch, "read", 7, lambda: resume.wait(TIMEOUT))  # the last one
+    with (
+        Publisher(tmp_path, timeout=0.5) as publisher,
+        Subscriber(tmp_path, timeout=1.5) as subscriber,
+    ):
         publisher.wait_for(1)
         (subscription,) = publisher._subscriptions.values()
         with monkeypatch.context() as patch:

@@ -89,10 +89,10 @@ def usage(process):
 def assert_no_leak(process, before):
     slack = (2, 8, 0, 32)  # a push has threads of its own, and gloo's helpers start when needed
 
-    def is_as_before():
-        return all(now <= was + more for now, was, more in zip(usage(process), before, slack))
-
-    soon(is_as_before, 45)  # a meeting with a process that was killed takes 20 s to fail
+    deadline = time.monotonic() + 45  # a meeting with a process that was killed ends after 20 s
+    while any(now > was + more for now, was, more in zip(usage(process), before, slack)):
+        assert time.monotonic() < deadline, (before, usage(process))
+        time.sleep(0.01)
 
 
 @pytest.mark.timeout(1500)

@@ -61,6 +61,17 @@ def test_addresses_and_transports(tmp_path, caplog, port, transport):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("port", "transport"), [(False, "shm"), (True, "gloo")])
+def test_ends_that_seem_to_be_apart(tmp_path, monkeypatch, caplog, port, transport):
+    """At a path they are as in two containers, and at a port as on two machines."""
+    caplog.set_level("INFO", "collectives")
+    monkeypatch.setattr("collectives.sync.pair._machine", lambda connection: str(id(connection)))
+    if port:
+        monkeypatch.setattr("collectives.launcher.select_transport._all_reach", lambda *_: False)
+    assert_same_bits(synced(free_address() if port else tmp_path, W), W)
+    assert f"joined, on {transport}." in caplog.text
+
+
 def test_out_is_written_in_place_and_what_cannot_be_is_replaced(publisher, tmp_path):
     memory = torch.zeros(6, 16, dtype=torch.bfloat16)
     out = OrderedDict(strided=memory[:, ::2].T, step=0, jax=[split(np.zeros_like(W), "a")])
@@ -105,6 +116,11 @@ def test_tied_weights(publisher, tmp_path):
         assert_same_bits(weight, W + 1)
         with pytest.raises(MismatchError, match=r"\['embed'\] and .*\['head'\] are one tensor"):
             update(publisher, subscriber, {"embed": W, "head": W + 1})
+
+
+def test_tensors_in_one_memory_with_other_values_are_not_tied(tmp_path):
+    z = torch.tensor([1 + 2j])
+    assert synced(tmp_path, [z, z.conj(), z.imag, z.conj().imag]) == [1 + 2j, 1 - 2j, 2, -2]
 
 
 def test_a_state_that_changes_its_layout_or_its_keys(publisher, tmp_path):

@@ -1,6 +1,6 @@
 """`AllToAllV` and `OneWay`: pieces of any sizes go straight from holders to receivers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from typing import Protocol
 
@@ -105,9 +105,13 @@ class OneWay:
             ]
             self._rounds.append((nbytes, places))
 
-    def run(self, arrays: Sequence[Staged], timeout: float | None) -> None:
+    def run(
+        self, arrays: Sequence[Staged], timeout: float | None, check: Callable[[], None]
+    ) -> None:
+        """`check` is called before each round, and may raise to keep it from the arrays."""
         link, spare = self._link, scratch(self._step)
         for nbytes, places in self._rounds:
+            check()
             if self._sending:
                 memory = (frame if (frame := link.frame()).size >= nbytes else spare)[:nbytes]
                 for array, index, shape, dtype, start in places:
