@@ -105,7 +105,10 @@ def _operand(value: object) -> _Whole | Number:
         if isinstance(value, kind):
             number: Number = kind(value)  # of a subclass, such as an IntEnum
             return number
-    return _Whole(describe_tensor(value, "the operand"), value)
+    spec = describe_tensor(value, "the operand")
+    if kind_of(spec.dtype) is Kind.RAW:
+        raise UnsupportedError("the operand's dtype can only be moved. Cast it to a usual one.")
+    return _Whole(spec, value)
 
 
 def _parse_dims(given: object, ndim: int) -> Dims:

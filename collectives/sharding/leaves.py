@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from collectives.core.errors import CollectiveError, MismatchError, UnsupportedError, add_context
+from collectives.core.numbers import Number
 from collectives.core.specs import Shape, Tree
+from collectives.core.statics import is_python
 from collectives.runtime.trees import (
     Path,
     children_by_key,
@@ -21,10 +23,10 @@ from collectives.sharding.tensor import ShardedTensor
 
 
 def is_plain(leaf: object) -> bool:
-    """Whether a leaf is never sharded: a number, a string, a PRNG key, or any other non-array."""
+    """Whether a leaf is never sharded: a number, a string, a PRNG key, a function or the like."""
     if isinstance(leaf, ShardedTensor | ShardSpec):
         return False
-    if isinstance(leaf, np.generic) or not hasattr(leaf, "shape"):
+    if isinstance(leaf, np.generic | Number) or is_python(leaf):
         return True
     return str(getattr(leaf, "dtype", "")).startswith("key<")
 
@@ -64,7 +66,7 @@ def is_one_entry(given: object, mesh: Mesh) -> bool:
     if type(given) in (list, tuple) and isinstance(given, Sequence):
         flat = len(given) <= len(mesh.shape) and all(isinstance(x, str | Placement) for x in given)
         return flat and len(Placements(given)) == len(mesh.shape)
-    if given is None or isinstance(given, str | Placement):
+    if given is None or isinstance(given, str | Placement | Placements):
         return True
     return flatten(given, "placements")[1].is_leaf(strict=True)
 

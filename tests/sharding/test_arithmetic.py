@@ -280,6 +280,7 @@ def test_ranks_outside_the_mesh_wait_for_nobody():
         (lambda x: x @ np.ones((2, 3)), MismatchError, "inner lengths are 3 and 2"),
         (lambda x: x @ 2, MismatchError, "no 0-d operand"),
         (lambda x: x * distribute(np.ones(3, "f"), MIXED, "R"), MismatchError, "different meshes"),
+        (lambda x: x + jax.random.key(0), UnsupportedError, "can only be moved"),
         (lambda x: x + "1", TypeError, "unsupported operand"),
         (lambda x: x - [1, 2, 3], TypeError, "unsupported operand"),
         (lambda x: np.exp(x), TypeError, "does not support ufuncs"),

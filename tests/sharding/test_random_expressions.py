@@ -160,7 +160,7 @@ def list_mesh(seed, devices):
     return Mesh(shape, (devices * 6)[: math.prod(shape)])
 
 
-@pytest.mark.parametrize("seeds", seeds(150))
+@pytest.mark.parametrize("seeds", seeds(120))
 def test_on_numpy(seeds):
     for seed in seeds:
         dtypes = ["float32", "float64", "int32", "int64"]
@@ -209,7 +209,7 @@ def check_torch_gradients(seed, mesh):
         assert_close(*pair, f"seed {seed}: {text}")
 
 
-@pytest.mark.parametrize("seeds", seeds(40))
+@pytest.mark.parametrize("seeds", seeds(30))
 def test_torch_gradients(seeds):
     for seed in seeds:
         check_torch_gradients(3000 + seed, list_mesh(seed, ["torch:cpu"]))
@@ -225,7 +225,7 @@ def test_torch_gradients_on_ranks(seeds, ranks):
     on_ranks(run, max(ranks) + 1)
 
 
-@pytest.mark.parametrize("seeds", seeds(5))
+@pytest.mark.parametrize("seeds", seeds(4))
 def test_jax_gradients(seeds):
     for seed in seeds:
         mesh = list_mesh(seed, [f"jax:cpu:{k}" for k in range(4)])

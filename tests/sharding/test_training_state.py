@@ -35,7 +35,12 @@ def specs_like(tree, mesh):
 
 def test_the_tree_of_placements_may_stop_at_any_depth():
     tree = {"a": [WHOLE, WHOLE], "b": {"c": WHOLE, "d": WHOLE}, "e": (WHOLE, WHOLE), "f": WHOLE}
-    given = {"a": ["S[0], R", "R, S[1]"], "b": "R, S[0]", "e": [Shard(1), "R"], "f": None}
+    given = {
+        "a": ["S[0], R", "R, S[1]"],
+        "b": collectives.Placements("R, S[0]"),
+        "e": [Shard(1), "R"],
+        "f": None,
+    }
     found = jax.tree.map(lambda x: str(x.placements), distribute(tree, GRID, given))
     assert found == {
         "a": ["S[0], R", "R, S[1]"],
@@ -85,6 +90,7 @@ def test_each_rank_gets_the_whole_gradient_of_a_tree():
     [
         ({"w": WHOLE}, {"v": "R, R"}, r"tensor at \['w'\], but placements has no entry"),
         ({"b": WHOLE[0]}, "S[1], R", r"the tensor at \['b'\]: S\[1\] splits dim 1"),
+        ({"model": torch.nn.ReLU()}, "R, R", "Pass its state_dict"),
         ([1.0, 2.0], "S[0], R", "holds no tensor"),
         ({"w": np.ma.array([1])}, "R, R", r"at \['w'\]: it is a masked array"),
     ],
