@@ -130,7 +130,9 @@ def _scatter(
 def _tree_of_root(own: Leaves | None, names: list[str], ranks: Participants, root: int) -> Leaves:
     """The root's plain leaves and the paths of its tensors, in this rank's containers if any."""
     outline = own.rebuilt(dict.fromkeys(own.tensors, 0)) if own and ranks.here == root else None
-    outline = untraced(ranks.group).broadcast(outline, root=ranks.ranks.index(root))
+    outline = untraced(ranks.group).broadcast(
+        outline, root=ranks.ranks.index(root), device="sender"
+    )
     if own and ranks.here == root:
         return own
     with errors_reach(ranks):

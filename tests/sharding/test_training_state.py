@@ -73,6 +73,15 @@ def test_a_root_outside_the_mesh_sends_a_tree_of_numbers_and_tensors():
     assert on_ranks(run, 4) == [*halves, ([], 7), None]
 
 
+def test_the_roots_key_arrives_as_a_key():
+    def run(world):
+        given = {"w": WHOLE, "key": jax.random.key(7)} if world.is_main else None
+        key = distribute(given, Mesh(2, group=world), "S[0]", root=0)["key"]
+        return jax.random.key_data(key).tolist(), key.shape
+
+    assert on_ranks(run, 2) == [([0, 7], ())] * 2
+
+
 def test_each_rank_gets_the_whole_gradient_of_a_tree():
     def run(world):
         tree = {"w": torch.ones(3, requires_grad=True), "x": torch.arange(3.0)}
