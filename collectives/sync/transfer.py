@@ -1,16 +1,17 @@
 """`Transfer`: one side's part in moving some reads from a trainer rank to a subscriber."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from collectives.core.dtypes import Array, accumulator
+from collectives.core.dtypes import Array, DType, accumulator
 from collectives.core.errors import PeerError
 from collectives.core.exchange import Exchange, Index, Piece, whole
 from collectives.core.exchange import Transfer as Copy
 from collectives.core.specs import Tensor
-from collectives.engines.host.program import whole_arrays
+from collectives.engines.host.program import kernel, whole_arrays  # type: ignore[attr-defined]
 from collectives.groups.algorithms.all_to_all_v import OneWay, round_share
 from collectives.groups.group import Group, communicator_of
 from collectives.plugins.registry import registry
@@ -21,7 +22,9 @@ from collectives.sync.manifest import Shard
 from collectives.sync.reads import BATCH_BYTES, Read
 
 PUBLISHER, SUBSCRIBER = 0, 1  # the ranks of a pair
-_KERNEL_BYTES = 8 << 10  # from here on, the kernel transposes sooner than NumPy
+_ROUND_BYTES = 2 << 20  # a trainer holds this much for each subscriber
+_KERNEL_BYTES = 8 << 10  # from here on, the kernel is worth its call
+_narrow: Any = getattr(kernel, "narrow", None)  # None where there is no kernel
 
 
 class Transfer:
@@ -33,7 +36,7 @@ class Transfer:
         direct = (read for read in reads if read.direct)
         self._batches = batches(direct, lambda read: read.nbytes, most_bytes=BATCH_BYTES)
         exchange = LocalExchange(list(map(_exchange_for, self._on_host)), link.rank)
-        self._one_way = OneWay(link, exchange, round_share(link, splits=False))
+        self._one_way = OneWay(link, exchange, min(round_share(link, False), _ROUND_BYTES))
 
     def run(self, shards: Sequence[Shard], check: Callable[[], None] = lambda: None) -> None:
         """Send the reads of `shards`, or receive into them. `check` may stop it."""
@@ -64,12 +67,20 @@ def _exchange_for(read: Read) -> Exchange:
 
 
 def _assign(target: Array, values: Array) -> None:
-    if target.dtype != values.dtype:  # NumPy lacks some casts from one narrow float to another
-        target[...] = values.astype(accumulator(values.dtype), copy=False)
-    elif target.nbytes < _KERNEL_BYTES:
-        target[...] = values
-    else:
+    """A copy or a cast: in the kernel, where that is quicker than NumPy."""
+    large = target.nbytes >= _KERNEL_BYTES
+    if large and target.dtype == values.dtype:
         whole_arrays(target.dtype, target.shape, None, 1, False).run([values], [target])
+    elif target.dtype == values.dtype:
+        target[...] = values
+    elif not (large and _narrows(values.dtype, target.dtype) and _narrow([values], [target])):
+        # Widening is exact, and NumPy lacks some casts from one narrow float to another.
+        target[...] = values.astype(accumulator(values.dtype), copy=False)
+
+
+@cache
+def _narrows(source: DType, target: DType) -> bool:
+    return _narrow is not None and (source.name, target.name) == ("float32", "bfloat16")
 
 
 class _OnHost:

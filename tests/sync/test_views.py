@@ -225,3 +225,19 @@ def test_the_publisher_refuses_unsound_reads(rows):
     assert check_reads(b'[[0, [3, 0], [[6, 1, 1]], "float32", false]]', shards)
     with pytest.raises((ValueError, TypeError)):
         check_reads(json.dumps(rows).encode(), shards)
+
+
+def test_every_way_to_round_to_bfloat16(tmp_path):
+    """Each upper half, with the lower halves around a tie; in dense, strided and unaligned rows."""
+    lower = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "uint32")
+    values = ((np.arange(1 << 16, dtype="uint32")[:, None] << 16) + lower).view("float32")
+    values = values.reshape(-1, 192)
+
+    def views(src):
+        parts = src, src[:, 1:], src[::-1, :67], src[:, ::2], src.reshape(4, -1, 192)[:, 1:, 1:]
+        return [src[0, :1].astype("int8"), *(part.astype(BF16) for part in parts)]
+
+    with np.errstate(all="ignore"):
+        expected = views(values)
+    for found, wanted in zip(synced(tmp_path, values, views), expected, strict=True):
+        assert_same_bits(found, wanted)
