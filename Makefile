@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BENCHMARKS ?= lists trees growth scaling small shm network redistribute sharded_mlp layers weight_sync torch_backend jax_step
 NATIVE := CMakeLists.txt $(shell find collectives -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
-.PHONY: demo test soak bench package lint install
+.PHONY: demo test soak bench package reference docs lint install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,12 @@ bench: install
 
 package: install
 	$(BIN)/python tests/package/check.py
+
+reference: install
+	$(BIN)/python -m tests.test_reference
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
     "collectives",
     "collectives.layers",
+    "collectives.sync",
     "collectives.testing",
     "collectives.testing.fixtures",
     "collectives_jax.interop",

@@ -89,6 +89,17 @@ def _row_major(array: Any) -> Any:
     return array if plain else jnp.copy(array)
 
 
+def _sliceable(array: Any) -> Any:
+    """JAX refuses a slice that a mesh's explicit axes do not divide, so take those axes away."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    if isinstance(array, Tracer):
+        return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
+    mesh = jax.sharding.Mesh(array.sharding.mesh.devices, array.sharding.mesh.axis_names)
+    return jax.device_put(array, array.sharding.update(mesh=mesh))
+
+
 def together(arrays: Sequence[Array]) -> Sequence[Array]:
     """Outside `jit`, a tracer wraps an array on some device, and JAX will not mix devices."""
     if not any(isinstance(array, Tracer) for array in arrays):
@@ -151,7 +162,7 @@ class JaxLocal(Local):
 
     @_outside_callers_state
     def slice(self, tensor: Array, dim: int, start: int, stop: int) -> Array:
-        return bit_exact(lambda x: lax.slice_in_dim(x, start, stop, axis=dim), tensor)
+        return bit_exact(lambda x: lax.slice_in_dim(x, start, stop, axis=dim), _sliceable(tensor))
 
     @_outside_callers_state
     def concat(self, tensors: Sequence[Array], dim: int) -> Array:

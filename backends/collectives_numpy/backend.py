@@ -58,7 +58,7 @@ class NumpyBackend(Backend):
         return np.__version__
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, np.ndarray | np.generic)
+        return isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes)
 
     def save_generators(self) -> Callable[[], None]:
         return partial(np.random.set_state, np.random.get_state(legacy=False))

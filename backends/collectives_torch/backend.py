@@ -23,7 +23,7 @@ from collectives import (
 from collectives_torch import direct, host, modes, streams, writes
 from collectives_torch.autograd import TorchAutograd
 from collectives_torch.batches import batch_container
-from collectives_torch.local import TorchLocal
+from collectives_torch.local import TorchLocal, reinterpreted
 from collectives_torch.names import numpy_dtype, our_device, torch_device, torch_dtype
 from collectives_torch.readable import check_readable
 from collectives_torch.shards import held_shards
@@ -115,6 +115,11 @@ class TorchBackend(Backend):
             raise UnsupportedError(
                 f"{spec.device} has no {spec.dtype}. Narrow it first, or give a collective dtype=."
             )
+
+    def same_bits(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        if a.is_cpu:
+            return super().same_bits(a, b)
+        return torch.equal(*(reinterpreted(x.detach(), torch.uint8) for x in (a, b)))
 
     def synchronize(self, device: Device) -> None:
         if not device.on_host:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from collectives import UnsupportedError
+
 
 def batch_container(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """As `Backend.container`. A result's batch size is that of its own tensors."""
@@ -14,7 +16,18 @@ def batch_container(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]]
 
 def _take_apart(node: Any) -> tuple[list[object], object, tuple[str, ...]]:
     keys = tuple(node.keys())
-    children = [node[key] if isinstance(node, Mapping) else getattr(node, key) for key in keys]
+    get = node.__getitem__ if isinstance(node, Mapping) else partial(getattr, node)
+    children = list(map(get, keys))
+    for key, child in zip(keys, children):
+        if isinstance(child, torch.Tensor) and child is not get(key):
+            raise UnsupportedError(
+                f"a {type(node).__name__} hands out copies of its tensors. Pass `x.contiguous()`."
+            )
+        if isinstance(child, list):
+            raise UnsupportedError(
+                f"a {type(node).__name__} has an object for each row at {key!r}. Pass "
+                f"`x.exclude({key!r})`, and send those apart, as with all_gather_object."
+            )
     return children, (keys, tuple(node.batch_size)), keys
 
 
@@ -22,6 +35,7 @@ def _build(kind: Any, metadata: Any, children: Sequence[Any]) -> object:
     import tensordict  # the program has, since it made the node
 
     keys, batch_size = metadata
+    children = [{} if isinstance(x, Mapping) and not list(x.keys()) else x for x in children]
     items = dict(zip(keys, children))
     shaped = [x for x in children if hasattr(x, "shape")]
     if not all(isinstance(x, torch.Tensor) or hasattr(x, "batch_size") for x in shaped):

@@ -83,7 +83,8 @@ class NcclLink(GlooLink):
     ) -> NcclCommunicator:
         """One for each set of devices, so that all ranks make a new one when any rank must."""
         assert self.store
-        store = PrefixStore(f"nccl/{key}", self.store)
+        # A store's client serves one thread at a time, and a communicator's start waits in it.
+        store = PrefixStore(f"nccl/{key}", self.store.clone())  # type: ignore[attr-defined]
         device, rank = torch.device("cuda", indices[self.rank]), list(indices).index(self.rank)
         made = self._communicators[key] = NcclCommunicator(
             store, rank, len(indices), device, timeout
@@ -95,7 +96,7 @@ class NcclLink(GlooLink):
 
     def overlap(
         self, tensors: Sequence[object], devices: Collection[Device]
-    ) -> AbstractContextManager[Callable[[], None]] | None:
+    ) -> AbstractContextManager[Callable[[], bool]] | None:
         gpus = [torch_device(device) for device in devices if _is_cuda(device)]
         on_gpus = [x for x in tensors if isinstance(x, Tensor) and x.is_cuda]
         return self._side_streams.overlap(on_gpus, gpus) if gpus else None
@@ -106,7 +107,7 @@ class NcclLink(GlooLink):
         """Each direction has a communicator of its own, so its order is that of its messages.
 
         NCCL's kernel starts only once both hosts are here, and no stream of the program waits for
-        it until it has run. So it cannot deadlock with collectives, whichever thread queues it.
+        it until it has run. So no order of streams makes it deadlock with collectives.
         """
         peer = dst if self.rank == src else src
         own = (device.index or 0) if device and _is_cuda(device) else _NO_GPU

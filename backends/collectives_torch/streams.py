@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from collectives import UnsupportedError
 
-Stream = Any  # torch.cuda.Stream, whose methods have no types
+Stream: TypeAlias = Any  # those of torch.cuda, whose methods have no types
+Event: TypeAlias = Any
 
 
 def current_streams() -> list[Stream]:
@@ -64,29 +65,32 @@ class SideStreams:
 
     def __init__(self) -> None:
         self._beside: dict[Stream, Stream] = {}
-        self._ends: dict[Stream, Any] = {}  # the event after the last call on each
+        # For each of the caller's streams, the end of its last call, until it has waited for that.
+        self._ends: dict[Stream, Event] = {}
 
     @contextmanager
     def overlap(
         self, tensors: Sequence[Tensor], devices: Sequence[torch.device]
-    ) -> Iterator[Callable[[], None]]:
+    ) -> Iterator[Callable[[], bool]]:
         """As `Link.overlap`."""
-        ends, sides = dict[Stream, Any](), {}
+        ends, owns = dict[Stream, Event](), list(map(torch.cuda.current_stream, devices))
         with ExitStack() as stack:
-            for device in devices:
-                own = torch.cuda.current_stream(device)
+            for own in owns:
                 if own not in self._beside:
-                    self._beside[own] = torch.cuda.Stream(device)
-                side = sides[device] = self._beside[own]
-                side.wait_stream(own)
-                stack.enter_context(on_stream(side))
+                    self._beside[own] = torch.cuda.Stream(own.device)
+                self._beside[own].wait_stream(own)
+                for end in list(self._ends.values()):  # calls run in the order of issue
+                    self._beside[own].wait_event(end)
+                stack.enter_context(on_stream(self._beside[own]))
             for tensor in tensors:  # which the caller may drop before the call has run
-                tensor.record_stream(sides[tensor.device])
-            yield lambda: _await(ends)
-        self._ends |= {side: side.record_event() for side in sides.values()}
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            yield lambda: self._join(ends)
+        self._ends |= {own: self._beside[own].record_event() for own in owns}
         ends |= self._ends
 
-
-def _await(ends: dict[Stream, Any]) -> None:
-    for side, end in ends.items():
-        torch.cuda.current_stream(side.device).wait_event(end)
+    def _join(self, ends: dict[Stream, Event]) -> bool:
+        for own, end in ends.items():
+            (current := torch.cuda.current_stream(own.device)).wait_event(end)
+            if current == own and self._ends.get(own) is end:
+                self._ends.pop(own, None)
+        return not self._ends

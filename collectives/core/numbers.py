@@ -49,7 +49,12 @@ def check_fits(number: Number, dtype: DType) -> None:
     """Refuse a number that is out of the range of the tensors beside it."""
     with np.errstate(all="ignore"):
         try:
-            fits = bool(np.isfinite(np.array(number, dtype))) or not cmath.isfinite(number)
+            held = np.array(number, dtype).item()
+            fits = (
+                cmath.isfinite(held)
+                if cmath.isfinite(number)
+                else held == number or number != number
+            )
         except OverflowError:
             fits = False
     if not fits:

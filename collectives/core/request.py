@@ -29,6 +29,7 @@ class Request(NamedTuple):
     offset: int = 1
     wrap: bool = True
     padded: bool = False
+    objects: bool = False  # whether the tensors are the encoded values of an object call
 
 
 def parse_int(value: Any, name: str) -> int:

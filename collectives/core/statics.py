@@ -14,11 +14,14 @@ from collectives.core.numbers import NUMBER_DTYPES, PYTHON
 from collectives.core.operations import OPERATIONS
 from collectives.core.specs import Specs, TensorSpec
 
-TEXT, OPAQUE, KEY = (
+TEXT, NONE, OPAQUE, KEY = (
     TensorSpec((), np.dtype([(name, "V0")]), PYTHON)
-    for name in ("text or None", "an object that holds no numbers", "a PRNG key")
+    for name in ("text or None", "None", "an object that holds no numbers", "a PRNG key")
 )
-"""A move carries `TEXT`. `OPAQUE` stays as each member gave it; so does `KEY`, if all agree."""
+"""A move carries `TEXT`. `OPAQUE` stays as each member gave it; so does `KEY`, if all agree.
+
+`NONE` is a root's `x` that is None, which is a mistake if another rank holds a value.
+"""
 KEYS_DIFFER = (
     "{} differs from {} in the PRNG key{}, and keys cannot be reduced. Leave it out, or broadcast "
     "it first."
@@ -45,9 +48,7 @@ def is_static(spec: TensorSpec) -> bool:
 
 def is_python(value: object) -> bool:
     """Whether `value` is a number or static, and so can be replaced but not written."""
-    return type(value) in NUMBER_DTYPES or (
-        not hasattr(value, "shape") and static_spec(value) is not None
-    )
+    return type(value) in NUMBER_DTYPES or static_spec(value) is not None
 
 
 def passed_over(operation: str, specs: Specs) -> Specs:

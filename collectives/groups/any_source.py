@@ -71,9 +71,11 @@ class AnySource:
         def silent() -> list[int]:
             return [peer for peer, its in queues.items() if not its.inbox.is_decided(tag)]
 
+        def is_over() -> bool:
+            return not silent() and not any(its.matched for its in queues.values())
+
         def has_news() -> bool:
-            over = not silent() and not any(its.matched for its in queues.values())
-            return bool(over or offering() or set(silent()) - self.listeners.keys())
+            return bool(is_over() or offering() or set(silent()) - self.listeners.keys())
 
         timeout = self._communicator.timeout
         left = timeout or math.inf
@@ -81,7 +83,7 @@ class AnySource:
             self._sought.add(tag)
             try:
                 while not (found := offering()):
-                    if not silent() and not any(its.matched for its in queues.values()):
+                    if is_over():
                         return None
                     for peer in set(silent()) - self.listeners.keys():
                         listen = partial(self._listen, peer, queues[peer])

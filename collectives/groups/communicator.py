@@ -45,6 +45,7 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 300.0
 _SHARED, _DECLINED = Miss.SHARED, Miss.DECLINED  # an enum's attributes are slow to look up
 _WORTH_A_WARNING = 16 << 20
+_ROOTED = ("broadcast", "scatter")
 _ALGORITHM = "COLLECTIVES_ALGORITHM"
 
 
@@ -175,9 +176,9 @@ class Communicator:
             later = held.parsed(parse, check=miss is not Miss.SHARED)
             issued = held.x, held.out, False, miss, arguments, (self.world.device, self.algorithm)
             call = partial(self.call_in_turn, later, *issued)
-            devices = miss is not _SHARED and held.accelerators(
-                partial(self.home, default=self.world.device)
-            )
+            only_receives = operation in _ROOTED or (x is None and operation != "barrier")
+            default = self.home(held.asked, self.world.device) if only_receives else None
+            devices = miss is not _SHARED and held.accelerators(default)
             if devices and (overlap := self.link.overlap(held.tensors, devices)):
                 return queue.launch(entry, lambda: held.finish(call()), overlap)
             return queue.submit(entry, lambda: held.finish(call()))
@@ -217,7 +218,7 @@ class Communicator:
             try:
                 options = parse()
                 value = x() if type(x) is _Later else x
-                home = self.home(options.device, device)
+                home = self.home(SENDER, device) if options.device is SENDER else device
                 invocation, description = self._describe(options, value, out, home, algorithm)
                 scalars = description.scalars(invocation) if description.has_scalars else b""
             except Exception as error:

@@ -49,7 +49,8 @@ class Codec:
         parts = list(_parts(encoded, senders))
         options = CallOptions(Request("recv"), device=device)
         communicator, values = self._communicator, []
-        invocation, description = self._describe(options, None, None, communicator.world.device)
+        home = communicator.home(device, communicator.world.device)
+        invocation, description = self._describe(options, None, None, home)
         for rank, (header, message, leaves) in zip(senders, parts):
             plan = RecvPlan(communicator, invocation, description, header, message)
             arrays, finish, _ = plan.bind(invocation, message, rank)

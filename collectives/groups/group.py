@@ -45,7 +45,7 @@ class Group(Operations, PointToPoint, ObjectOperations):
     - `dtype` casts the input first.
     - `route` is `"auto"`, `"native"` (raise rather than emulate) or `"emulated"`.
     - `async_op=True` returns a `concurrent.futures.Future` at once. Leave the tensors alone until
-      it is done.
+      it is done. A collective on `nccl`'s GPUs first waits for all ranks to enter it.
     - `weight` is this rank's, and goes with `op="mean"`. A rank of weight 0 is ignored.
     - `deterministic` gives the bits of a left fold in rank order, on any device.
     - `grad` is `"sum"` if the ranks' losses add up, or `"replicated"` if all compute the same one.

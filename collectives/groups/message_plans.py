@@ -14,11 +14,13 @@ from collectives.groups.handshake.descriptions import Description
 from collectives.groups.handshake.headers import Header
 from collectives.groups.inbox import Destination, Message, Packing
 from collectives.groups.results import Results
+from collectives.lists.tensors import to_device
 from collectives.plugins.local import Local
 from collectives.plugins.registry import registry
 from collectives.runtime.buckets import Bucket, in_buckets
 from collectives.runtime.invocation import Invocation
 from collectives.runtime.outputs import OutputBuffers, result_checks
+from collectives.runtime.tracing import nested_calls
 
 _Arrays = dict[int, Array]  # by position among a message's tensors
 _Channel = Callable[[Tensor], None]
@@ -102,8 +104,9 @@ class RecvPlan:
             (chosen, Allocation(layout.backends, [targets[i] for i in chosen]))
             for chosen in (packing.staged, packing.kept)
         )
-        device, *others = {targets[i].device for i in packing.kept} or [None]
-        self._on_device = None if others or not device else _OnDevice.of(packing, device)
+        devices = (targets[i].device for i in packing.kept)
+        device = next((device for device in devices if not device.on_host), None)
+        self._on_device = _OnDevice.of(packing, device) if device else None
         self._on_host = all(spec.device.on_host for spec in targets)
 
     def bind(self, invocation: Invocation, message: Message, peer: int) -> Destination:
@@ -135,11 +138,15 @@ class RecvPlan:
             if not (channel and on_device):
                 return room(*self._kept)
             for position, tensor in on_device.receive(channel):
-                place = self._tensors[position]
+                place, target = self._tensors[position], self._targets[position]
+                if target.device is not device:
+                    invocation.staged += target.nbytes
+                    with nested_calls():
+                        tensor = to_device(tensor, target.device)
                 results[place] = tensor
                 # At once, so that a model is not held twice.
                 if buffers and (entry := buffers.direct[place]) is not None:
-                    layout.backends[on_device.device.backend].write(entry, tensor)
+                    layout.backends[target.device.backend].write(entry, tensor)
                     results[place] = entry
             return {}
 

@@ -31,8 +31,8 @@ from collectives.transports.wire import HasMailboxes
 
 _Replay = Callable[[Tree, object, object], Tree]  # gives the result, or a `Miss`
 _STAGED = (
-    "the two ends are not on devices that the transport links, or the message came before one "
-    "with another tag"
+    "the two ends are not on devices that the transport links, or no recv had named the "
+    "message's source and tag when it came"
 )
 _SEND, _RECV = CallOptions(Request("send")), CallOptions(Request("recv"))
 
@@ -173,6 +173,9 @@ class Messages:
             return plan.bind(invocation, message, peer)
 
         result = self._matchers[peer].inbox.receive(tag, bind, posted)
+        if plan and posted and self._communicator.on_devices:  # any stream may take the result
+            for its in {spec.device for spec in plan.layout.targets if not spec.device.on_host}:
+                plan.layout.backends[its.backend].synchronize(its)
         if plan and (invocation.staged or active_traces.get()):
             self._record(invocation, plan.layout.targets)
         if new and plan and plan.plain and plan.layout.targets[0].nbytes < self._ring_bytes // 2:

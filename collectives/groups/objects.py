@@ -12,7 +12,6 @@ from collectives.core.errors import ArgumentError
 from collectives.core.request import parse_int
 from collectives.core.specs import SENDER, Device, Tree
 from collectives.groups.communicator import Communicator
-from collectives.groups.operations import Untraced
 from collectives.runtime.invocation import parse_landing
 from collectives.runtime.runner import entry_point
 
@@ -21,13 +20,10 @@ if TYPE_CHECKING:
 
 
 class ObjectOperations:
-    """Each value is encoded as bytes, which travel in an ordinary collective.
-
-    They go under the operation's name, so ranks that make different calls get an error.
-    """
+    """Each value is encoded as bytes, which travel in an ordinary collective."""
 
     _communicator: Communicator
-    _untraced: Untraced
+    _call: Callable[..., Tree]
 
     @cached_property
     def _codec(self) -> "Codec":
@@ -54,7 +50,7 @@ class ObjectOperations:
         [{'seen': []}, {'seen': ['cat']}]
         """
         (own,), onto = self._encoded(lambda: [x], device)
-        (joined,) = self._untraced.all_gather({"all_gather_object": own}).values()
+        joined = self._call("all_gather", own, None, False, objects=True)
         return self._codec.decode(joined, range(self._communicator.link.size), onto)
 
     @entry_point
@@ -67,9 +63,9 @@ class ObjectOperations:
         [[None, 'a', 'ab'], None, None]
         """
         (own,), onto = self._encoded(lambda: [x], device)
-        joined = self._untraced.gather({"gather_object": own}, root=root)
+        joined = self._call("gather", own, None, False, root=root, objects=True)
         senders = range(self._communicator.link.size)
-        return self._codec.decode(joined["gather_object"], senders, onto) if joined else None
+        return None if joined is None else self._codec.decode(joined, senders, onto)
 
     @entry_point
     def scatter_object(
@@ -96,7 +92,8 @@ class ObjectOperations:
             return values
 
         parts, onto = self._encoded(entries, device)
-        x = {"scatter_object": np.concatenate(parts)} if parts else None
-        sizes = [part.size for part in parts] or None
-        (own,) = self._untraced.scatter(x, root=root, sizes=sizes, device="numpy").values()
+        x, sizes = (np.concatenate(parts), list(map(len, parts))) if parts else (None, None)
+        own = self._call(
+            "scatter", x, None, False, root=root, sizes=sizes, device="numpy", objects=True
+        )
         return self._codec.decode(own, range(root, root + 1), onto)[0]

@@ -13,11 +13,13 @@ def fitted_value(agreement: Agreement, invocation: Invocation, rank: int, defaul
             "a traced gather cannot pad, and has no idle ranks. Give every rank's x one shape but "
             "for the joined dim, or make the call outside the transformation."
         )
-    wanted, treespec = [row[rank] for row in agreement.fitted if row], agreement.treespec
+    wanted, treespec = agreement.fitted[rank], agreement.treespec
     if invocation.specs or invocation.forest:
         own = [spec for _, spec in sorted(zip(agreement.positions[rank], wanted))]
         described = invocation.tensors, invocation.specs, invocation.forest, ()
         return conformed(described, own, invocation.options.pad, 0)
+    if treespec:
+        treespec.check_keys()
     outs = invocation.described_out[1]
     device = outs[0].device if len(outs) == 1 else default
     leaves = [nothing(spec, device) for spec in wanted]

@@ -48,6 +48,7 @@ class PointToPoint:
             self._begin("send", (dst,))
             return None
         dst, tag = self._peer(dst, "dst"), _tag(tag)
+        self._communicator.queues.collectives.join_launched()
         entry = self._begin("send", (dst,))
         queue, send = self._communicator.queues.to(dst), self._messages.send
         if not async_op:
@@ -104,6 +105,7 @@ class PointToPoint:
             self._begin("recv", (src,))  # type: ignore[arg-type]  # the replay takes no None
             return (miss, src) if return_source else miss
         src, tag = None if src is None else self._peer(src, "src"), _tag(tag)
+        self._communicator.queues.collectives.join_launched()
         entry = self._begin("recv", self._all_peers() if src is None else (src,))
         queue, recv = self._messages.queue_from(src, tag), self._messages.recv
         onto = parse_landing(device)

@@ -98,7 +98,7 @@ class Results:
                 where = f" at {trees.path_text(place)}" if trees else ""
                 raise UnsupportedError(
                     f"the sender's x{where} is a function or another object that cannot be sent. "
-                    "Send its name, or hold one there on this rank too, in x or in out."
+                    "Send its name in its place. A rank that passes x or out keeps its own."
                 )
         if treespec is None and not is_python(out):
             try:

@@ -15,7 +15,7 @@ class Snapshot:
 
     def __init__(self, x: Tree, out: Tree) -> None:
         self._out = out
-        self._asked: Device | None = None
+        self.asked: Device | None = None
         self.x, (tensors, specs, self._forest, _) = _copy(x)
         self.out, described = (self.x, (tensors, specs)) if out is x else _copy(out)
         if any(spec.device is PYTHON for spec in described[1]):
@@ -44,7 +44,7 @@ class Snapshot:
         """
         try:
             outcome: CallOptions | Exception = (options := parse())
-            self._asked = options.device
+            self.asked = options.device
         except Exception as error:
             raise_if_interrupt(error)
             outcome = error
@@ -58,9 +58,9 @@ class Snapshot:
 
         return later
 
-    def accelerators(self, default: Callable[[Device | None], Device]) -> set[Device]:
+    def accelerators(self, default: Device | None) -> set[Device]:
         """Those that the call, once it is `parsed`, may work on."""
-        devices = *self._devices, self._asked, default(self._asked)
+        devices = *self._devices, self.asked, default
         return {device for device in devices if device and not device.on_host}
 
     def finish(self, result: Tree) -> Tree:

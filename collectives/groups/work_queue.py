@@ -77,8 +77,7 @@ class WorkQueues:
         """Wait for the calls that were submitted so far."""
         for each in self._all():
             each.catch_up()
-        if isinstance(last := self.collectives.last, LaunchedFuture):
-            wait([last])
+        self.collectives.join_launched()
         wait([future for future in list(self.unheard) if chosen(future)])
 
     def take_errors(self) -> list[BaseException]:
@@ -141,8 +140,7 @@ class WorkQueue:
         """Have the work done in the background."""
         as_caller, self.patience = _as_caller(), _SHORT_PATIENCE
         future = CallFuture(self, entry)
-        if isinstance(last := self.last, LaunchedFuture):
-            wait([last])
+        self.join_launched()
         try:
             self._queues.unheard[future] = None
             self._enqueue(partial(_named, entry, partial(as_caller, work)), future)
@@ -155,7 +153,7 @@ class WorkQueue:
         self,
         entry: Entry,
         work: Callable[[], object],
-        overlap: AbstractContextManager[Callable[[], None]],
+        overlap: AbstractContextManager[Callable[[], bool]],
     ) -> Future[Tree]:
         """Do the work on this thread, in the context that `Link.overlap` gave."""
         if isinstance(self.last, LaunchedFuture):
@@ -170,13 +168,17 @@ class WorkQueue:
                 self._queues.unheard[future] = None
 
         def on_look() -> None:
-            join()
-            if self.last is future:
+            if join() and self.last is future:
                 self.last = None
 
         future.call_on_look(on_look)
         self.last = future
         return future
+
+    def join_launched(self) -> None:
+        """Have the current streams wait for the calls that `launch` has queued."""
+        if type(last := self.last) is LaunchedFuture:
+            wait([last])
 
     def finished(self, result: Tree) -> Future[Tree]:
         """The future of a call that is done already."""

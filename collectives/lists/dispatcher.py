@@ -319,14 +319,13 @@ class Dispatcher(CollectiveOps):
         return self._call("shift", tensors, out, offset=offset, wrap=wrap, dtype=dtype, route=route)
 
 
+_PAD = """A member that is None, or has no elements, adds nothing. With `pad`, the other dims are
+        filled at their ends with that number, up to the longest; it may be a tree of numbers.
+        See `CollectiveOps`"""
 for _name in OPERATIONS.keys() - {"shift"}:
     getattr(Dispatcher, _name).__doc__ = getattr(CollectiveOps, _name).__doc__
 for _method in Dispatcher.all_gather, Dispatcher.gather:
-    _method.__doc__ = f"""{_method.__doc__}
-        A member that is None, or has no elements, is idle: it adds nothing. With `pad`, the other
-        dims are filled at their ends with that number, up to the longest. For trees, `pad` may be a
-        tree of numbers.
-        """
+    _method.__doc__ = str(_method.__doc__).replace("See `CollectiveOps`", _PAD, 1)
 
 dispatch = Dispatcher()
 emulated = Dispatcher(engines=["host"])

@@ -88,11 +88,6 @@ def _wide(leaf: Leaf) -> DType:
     return accumulator(leaf.dtype) if leaf.op in ROUNDING else leaf.dtype
 
 
-def _as(array: Array, dtype: DType) -> Array:
-    """Even a cast to its own dtype would cost a narrow float its NaN payloads."""
-    return array if array.dtype == dtype else cast(array, dtype)
-
-
 def _needs_preparing(call: Call, leaf: Leaf) -> bool:
     return _wide(leaf) != leaf.dtype or call.weighted or needs_cast(leaf)
 
@@ -215,8 +210,8 @@ class Hierarchical:
             if merged:
                 weights = (weights or Weights([1] * call.members)).merged(groups)
             wholes = [make() for make in makers]
-            program.run(list(map(_as, reader.read(tensors), wide)), wholes, weights)
-            return list(map(_as, wholes, narrow))
+            program.run(list(map(cast, reader.read(tensors), wide)), wholes, weights)
+            return list(map(cast, wholes, narrow))
 
         reads = [slot for parts in partials for _, slot in parts]
         writes = self._plan.slots(len(wires))

@@ -17,13 +17,13 @@ def gathered(
         return members
     described = describe([members[i] for i in present], lambda k: name_of(present[k]))
     specs, forest = passed_over(options.request.operation, described[1]), described[2]
-    rows = [dict(zip(present, row)) for row in zip(*[iter(specs)] * len(present))]
-    wanted = [fitted(options.request, list(map(row.get, range(len(members))))) for row in rows]
-    if tuple(spec for row in wanted for spec in row) == specs and len(present) == len(members):
+    given = {member: list(specs[k :: len(present)]) for k, member in enumerate(present)}
+    held = list(map(given.get, range(len(members))))
+    if (wanted := fitted(options.request, held)) == held:
         return members
 
     def member(i: int) -> Tree:
-        own = [row[i] for row in wanted]
+        own = wanted[i]
         if i in present:
             return conformed(described, own, options.pad, present.index(i))
         leaves = [nothing(spec, spec.device) for spec in own]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from collectives.core.call import Call, Leaf, after_cast, needs_cast
+from collectives.core.call import Call, Leaf, after_cast, needs_cast, row_of
 from collectives.core.errors import PluginError
 from collectives.core.numbers import PYTHON, number_result, stays_in_python
 from collectives.core.specs import Tensor
@@ -163,7 +163,7 @@ class StepWriter:
             results, weights = [], invocation.weights
             for k, leaf in enumerate(leaves):
                 members = values[k * width : (k + 1) * width]
-                if leaf.sources[0] in (OPAQUE, KEY) and len(members) == call.members:
+                if leaf.sources[0] in (OPAQUE, KEY) and row_of(call).combine:
                     own = [members[receiver] for receiver in call.receivers]
                     results += [None if type(each) is Absent else each for each in own]
                     continue

@@ -128,6 +128,10 @@ class Backend(ABC):
         """
         return None
 
+    def same_bits(self, a: Tensor, b: Tensor) -> bool:
+        """Whether two tensors of one spec have the same bits."""
+        return self.to_host(a).tobytes() == self.to_host(b).tobytes()
+
     def synchronize(self, device: Device) -> None:  # noqa: B027
         """Wait for the work that is queued on `device`."""
 

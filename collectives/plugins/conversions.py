@@ -23,10 +23,7 @@ _EXPORTS = "It exports an array, but no result could be made of its type. Conver
 
 def how_to_convert(value: object) -> str | None:
     if isinstance(value, str | bytes):
-        data = "x.encode()" if isinstance(value, str) else "x"
-        return (
-            f"Leave it out, or pass its bytes as a uint8 array: `np.frombuffer({data}, 'uint8')`."
-        )
+        return "Here only a tensor will do."
     for method, advice in _BY_METHOD.items():
         if hasattr(type(value), method):
             return advice

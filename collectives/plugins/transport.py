@@ -155,12 +155,13 @@ class Link(ABC):
 
     def overlap(
         self, tensors: Sequence[Tensor], devices: Collection[Device]
-    ) -> AbstractContextManager[Callable[[], None]] | None:
+    ) -> AbstractContextManager[Callable[[], bool]] | None:
         """For a link whose collectives are queued on devices, and so must be queued in order.
 
         A non-blocking call that has these tensors and accelerators is made in the context, on the
         calling thread. It yields a function that has the current streams wait for that call and
-        for all such calls before it. With None, the call is made on another thread.
+        for all such calls before it, and says whether the streams that issued them now all do. With
+        None, the call is made on another thread.
         """
         return None
 

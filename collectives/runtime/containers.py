@@ -2,23 +2,28 @@
 
 import dataclasses
 import sys
+import threading
 from collections import OrderedDict, UserList, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from types import MemberDescriptorType
+from inspect import getattr_static
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import optree
 
 from collectives.core.interrupts import raise_if_interrupt
 from collectives.core.locks import fork_safe_lock
+from collectives.core.statics import is_python
 from collectives.plugins.backend import Container
 from collectives.plugins.registry import registry
 
 NAMESPACE = "collectives"
 DICTS, SEQUENCES = (dict, OrderedDict, defaultdict), (list, tuple, deque)
 _registering = fork_safe_lock()
-_dataclasses: dict[tuple[str, str], type] = {}  # for those that their module does not name
+# Dataclasses that their module does not name. Ranks that are threads may each have defined one.
+_seen: dict[str, type] = {}
+_seen_here = threading.local()
 
 
 def is_container(value: object) -> bool:
@@ -35,8 +40,6 @@ def is_container(value: object) -> bool:
     with _registering:
         if not _known_to_optree(kind):
             optree.register_pytree_node(kind, *functions, namespace=NAMESPACE)
-        if dataclasses.is_dataclass(value):
-            _dataclasses[kind.__module__, kind.__qualname__] = kind
     return True
 
 
@@ -48,49 +51,74 @@ def _by_protocol(kind: type) -> Container | None:
     if issubclass(kind, Mapping):
         return _items, partial(_mapping, kind)
     if issubclass(kind, list | tuple | UserList):
-        return lambda node: (list(node), None), partial(_sequence, kind)
+        return lambda node: (list(node), _attributes(node)), partial(_sequence, kind)
     # The library's own, such as a ShardSpec, are leaves.
     if dataclasses.is_dataclass(kind) and not kind.__module__.startswith("collectives."):
         return _fields, lambda keys, values: record(kind, dict(zip(keys, values)))
     return None
 
 
+def _attributes(node: object, keys: Collection[object] = ()) -> tuple[tuple[str, object], ...]:
+    """Those of a mapping or a sequence that its results get too: numbers, text and the like."""
+    own = getattr(node, "__dict__", {}).items()
+    return tuple((name, x) for name, x in own if name not in keys and is_python(x))
+
+
 def _items(mapping: Any) -> Any:
-    return list(mapping.values()), tuple(mapping), tuple(mapping)
+    keys = tuple(mapping)
+    return list(mapping.values()), (keys, _attributes(mapping, mapping)), keys
 
 
 def _fields(node: Any) -> Any:
     """With the attributes that `__post_init__` has added, but without cached properties."""
+    kind = type(node)
+    for seen in _seen, vars(_seen_here):
+        seen[f"{kind.__module__} {kind.__qualname__}"] = kind
     names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
-    names += [n for n in getattr(node, "__dict__", ()) if n not in names and _is_new(type(node), n)]
-    return _items({name: getattr(node, name) for name in names})
+    names += [n for n in getattr(node, "__dict__", ()) if n not in names and _is_state(kind, n)]
+    return [getattr(node, name) for name in names], tuple(names), tuple(names)
 
 
-def _is_new(kind: type, name: str) -> bool:
-    return not name.startswith("__") and all(name not in vars(base) for base in kind.__mro__)
+def _is_state(kind: type, name: str) -> bool:
+    return not (name.startswith("__") or hasattr(getattr_static(kind, name, None), "__get__"))
 
 
-def _mapping(kind: Any, keys: Any, values: Iterable[Any]) -> Any:
-    """A mapping of that class if it can be made from a dict, and otherwise the dict."""
+def _mapping(kind: Any, metadata: Any, values: Iterable[Any]) -> Any:
+    keys, attributes = metadata
     items = dict(zip(keys, values))
-    if issubclass(kind, dict) and hasattr(kind, "__dataclass_fields__"):
-        return record(kind, items)
+    is_record = issubclass(kind, dict) and hasattr(kind, "__dataclass_fields__")
+
+    def holds_them(made: Any) -> bool:
+        # A config's class may wrap the dicts in it.
+        same = (made[key] is x or isinstance(x, Mapping | list | tuple) for key, x in items.items())
+        return made.keys() == items.keys() and all(same)
+
+    return _rebuilt(partial(record, kind) if is_record else kind, items, holds_them, attributes)
+
+
+def _sequence(kind: Any, attributes: Any, values: Iterable[Any]) -> Any:
+    plain = tuple(values) if issubclass(kind, tuple) else list(values)
+
+    def holds_them(made: Any) -> bool:
+        pairs = zip(made, plain)  # a torch.Size makes its integers anew
+        return len(made) == len(plain) and all(
+            a is b or (type(a) is int and a == b) for a, b in pairs
+        )
+
+    return _rebuilt(kind, plain, holds_them, attributes)
+
+
+def _rebuilt(kind: Any, plain: Any, holds_them: Callable[[Any], bool], attributes: Any) -> Any:
+    """`kind(plain)`, or else `plain`, if that class takes other arguments or changes its items."""
     try:
-        mapping = kind(items)
-        return mapping if mapping.keys() == items.keys() else items
+        if not holds_them(made := kind(plain)):
+            return plain
     except (TypeError, ValueError, AttributeError) as error:
         raise_if_interrupt(error)
-        return items
-
-
-def _sequence(kind: Any, metadata: None, values: Iterable[Any]) -> Any:
-    """Likewise, or else a plain tuple or list."""
-    plain = tuple(values) if issubclass(kind, tuple) else list(values)
-    try:
-        return sequence if len(sequence := kind(plain)) == len(plain) else plain
-    except (TypeError, ValueError) as error:
-        raise_if_interrupt(error)
         return plain
+    if attributes:
+        vars(made).update(attributes)
+    return made
 
 
 def record(kind: type, items: Mapping[str, object]) -> object:
@@ -112,17 +140,21 @@ def record(kind: type, items: Mapping[str, object]) -> object:
 def known_class(module: str, name: str, keys: tuple[str, ...]) -> type | None:
     """The dataclass or named tuple of that name, if it is loaded, and has fields for these keys."""
     found: Any = sys.modules.get(module)
-    for part in name.split("."):  # not by getattr, which may import
-        found = getattr(found, "__dict__", {}).get(part)
-    found = found or _dataclasses.get((module, name))
-    if not isinstance(found, type) or hasattr(found, "__del__"):
+    for part in name.split("."):  # not by getattr, which may import, or load a lazy module
+        is_scope = issubclass(type(found), ModuleType | type)
+        found = object.__getattribute__(found, "__dict__").get(part) if is_scope else None
+    if found is None:
+        found = vars(_seen_here).get(key := f"{module} {name}") or _seen.get(key)
+    if not issubclass(type(found), type) or hasattr(found, "__del__"):
         return None
     if issubclass(found, tuple):
         return found if getattr(found, "_fields", None) == keys else None
-    if not dataclasses.is_dataclass(found) or module.startswith("collectives"):
+    if not hasattr(found, "__dataclass_fields__") or module.startswith("collectives"):
         return None
-    fields = {field.name for field in dataclasses.fields(found)}
-    complete = fields <= set(keys) or issubclass(found, dict)
+    fields = {field.name: field.default for field in dataclasses.fields(found)}
+    may_be_missing = issubclass(found, dict)  # as an output of a model leaves out what is None
+    if not all(name in keys or (may_be_missing and it is None) for name, it in fields.items()):
+        return None
     has_dict = "__slots__" not in vars(found)
-    fits = all(key in fields or (has_dict and _is_new(found, key)) for key in keys)
-    return found if complete and fits else None
+    fits = all(key in fields or (has_dict and _is_state(found, key)) for key in keys)
+    return found if fits else None

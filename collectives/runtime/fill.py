@@ -1,4 +1,4 @@
-"""What `shift(..., fill=)` gives a member that has no sender."""
+"""Tensors with one number in every element, as for `shift(..., fill=)` and for padding."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,9 @@ from collectives.core.numbers import NUMBER_DTYPES, PYTHON
 from collectives.core.request import parse_int
 from collectives.core.specs import Tensor, TensorSpec, Tree
 from collectives.core.statics import is_static
+from collectives.plugins.local import Local
 from collectives.plugins.registry import registry
+from collectives.runtime.buckets import BYTE
 from collectives.runtime.invocation import describe_one
 
 
@@ -64,13 +66,29 @@ def _filled(
     )
 
 
+def full(local: Local, spec: TensorSpec, element: np.ndarray | None) -> Tensor:
+    """A tensor of `element`, or of zeros, made on its device."""
+    pattern = b"" if element is None else element.tobytes()
+    if not (spec.size and any(pattern)):
+        return local.zeros(spec)
+    # Made of bytes, since a device may have no arithmetic in the dtype.
+    column = local.zeros(TensorSpec((spec.size, 1), BYTE, spec.device))
+    flat = local.reshape(local.concat([column + byte for byte in pattern], 1), (spec.nbytes,))
+    return local.reshape(
+        flat if spec.dtype == BYTE else local.bitcast(flat, spec.dtype), spec.shape
+    )
+
+
 def fill_element(fill: complex, dtype: DType, name: str = "fill") -> np.ndarray:
     """Floats round. Nothing else may change the value."""
     given, kind = np.asarray(fill), kind_of(dtype)
+    if kind is Kind.RAW:
+        if fill != 0:
+            raise ArgumentError(f"{name} is {fill!r}, but for {dtype_text(dtype)} it must be 0.")
+        return np.zeros((), dtype)
     if (
         given.dtype.kind not in "OUS"
         and not given.ndim
-        and kind is not Kind.RAW
         and (kind is Kind.COMPLEX or not given.imag)
     ):
         with np.errstate(all="ignore"):

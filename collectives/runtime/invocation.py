@@ -96,7 +96,7 @@ def parse_landing(device: object) -> Device | None:
 
 _PLAIN = {type(None), bool, int, str, ReduceOp}
 _PARSERS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(("deterministic", "stack", "wrap"), bool),
+    **dict.fromkeys(("deterministic", "stack", "wrap", "objects"), bool),
     "op": parse_op,
     "sizes": parse_size_row,
     "devices": parse_devices,

@@ -300,8 +300,7 @@ class OutputBuffers:
     def commit(self, results: Sequence[Tensor]) -> Tree:
         """Write what is not yet in `out`. Returns `out`, or if it has gaps, a filled-in copy."""
         for i, j in self._ties:
-            first, second = (self._owners[k].to_host(results[k]).tobytes() for k in (i, j))
-            if first != second:
+            if not self._owners[i].same_bits(results[i], results[j]):
                 raise MismatchError(
                     f"{self._name_of(i)} and {self._name_of(j)} are one tensor, but their results "
                     "differ. Tie these leaves in every member, or in none."

@@ -1,20 +1,16 @@
 """Builds a shard from pieces with a backend's own copies, so that nothing visits the host."""
 
-import math
 from collections.abc import Sequence
 from itertools import groupby
-
-import numpy as np
 
 from collectives.core.dtypes import Array, accumulator
 from collectives.core.exchange import Box, Piece
 from collectives.core.reductions import ReduceOp
 from collectives.core.specs import Shape, Tensor, TensorSpec
 from collectives.plugins.local import Local
+from collectives.runtime.fill import full
 
 Part = tuple[Box, tuple[Piece, ...]]  # a box of the shard, and the pieces whose sum it is
-
-_BYTE = np.dtype(np.uint8)
 
 
 class Assembly:
@@ -57,17 +53,7 @@ class Assembly:
         return local.cast(local.fold(ReduceOp.SUM, wide), dtype)
 
     def _filler(self, shape: Shape) -> Tensor:
-        local, spec, count = self._local, self._spec._replace(shape=shape), math.prod(shape)
-        pattern = b"" if self._fill is None else self._fill.tobytes()
-        if not (count and any(pattern)):
-            return local.zeros(spec)
-        # Made of bytes, since a device may have no arithmetic in the dtype.
-        column = local.zeros(TensorSpec((count, 1), _BYTE, spec.device))
-        rows = local.concat([column + byte for byte in pattern], 1)
-        flat = local.reshape(rows, (count * len(pattern),))
-        return local.reshape(
-            flat if spec.dtype == _BYTE else local.bitcast(flat, spec.dtype), shape
-        )
+        return full(self._local, self._spec._replace(shape=shape), self._fill)
 
 
 def cut(local: Local, tensors: Sequence[Tensor], piece: Piece) -> Tensor:

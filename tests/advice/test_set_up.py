@@ -52,9 +52,9 @@ def normed(scale):
         [[2, 4], {"w": [2, 4]}],
     ),
     (
-        lambda: dispatch.all_reduce([X.astype(np.longdouble)]),
+        lambda: dispatch.all_reduce([X], dtype=np.longdouble),
         r"Use bool, .* (float64),",
-        lambda dtype: dispatch.all_reduce([X.astype(dtype)]),
+        lambda dtype: dispatch.all_reduce([X], dtype=dtype),
         [[1, 2]],
     ),
     (

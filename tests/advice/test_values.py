@@ -1,8 +1,6 @@
 """Advice about types, dtypes and reductions works when it is followed to the letter."""
 
 import array
-import collections
-import dataclasses
 import decimal
 import itertools
 import re
@@ -36,11 +34,6 @@ def finished():
     return future
 
 
-@dataclasses.dataclass(slots=True)
-class Batch:
-    loss: torch.Tensor
-
-
 STRANGERS = {
     "dlpack": (lambda: only("__dlpack__"), [2, 4]),
     "dlpack_device": (lambda: only("__dlpack__", "__dlpack_device__"), [2, 4]),
@@ -52,15 +45,10 @@ STRANGERS = {
     "buffer": (lambda: array.array("f", [1, 2]), [2, 4]),
     "memoryview": (lambda: memoryview(VALUES), [2, 4]),
     "bytearray": (lambda: bytearray([1, 2]), [2, 4]),
-    "bytes": (lambda: b"\x01\x02", [2, 4]),
-    "str": (lambda: "a", [194]),
-    "dataclass": (lambda: Batch(torch.ones(1, requires_grad=True) * 3), {"loss": [6]}),
     "namespace": (lambda: types.SimpleNamespace(w=VALUES), {"w": [2, 4]}),
     "set": (lambda: {8, 1}, [2, 16]),
     "range": (lambda: range(1, 3), [2, 4]),
     "keys": (lambda: {1: 0}.keys(), [2]),
-    "user_list": (lambda: collections.UserList([VALUES]), [[2, 4]]),
-    "size": (lambda: torch.Size([1, 2]), [2, 4]),
     "generator": (lambda: (x for x in [VALUES]), [[2, 4]]),
     "decimal": (lambda: decimal.Decimal("1.5"), 3),
     "sparse": (lambda: scipy.sparse.csr_array([[0, 2]]), [[0, 4]]),
@@ -98,7 +86,7 @@ def test_a_value_that_no_backend_owns(name, reduce):
     message = message_of(lambda: reduce([make(), make()]))
     assert "no backend takes the type" in message
     code = re.search("`(.*?)`", message)[1]
-    members = [eval(code, {"np": np, "dataclasses": dataclasses, "x": make()}) for _ in range(2)]
+    members = [eval(code, {"np": np, "x": make()}) for _ in range(2)]
     assert plain(reduce(members)) == expected
 
 

@@ -127,7 +127,7 @@ def test_a_bad_value_reaches_the_receiver_as_an_error(ranks):
             error_of(lambda peer=peer: world.send(1, peer), kind)
             error_of(lambda peer=peer: world.recv(peer), kind)
         if world.is_main:
-            error_of(lambda: world.send("text", 1), UnsupportedError)
+            error_of(lambda: world.send(object(), 1), UnsupportedError)
             return world.send(3, 1)
         assert "rank 0 could not" in str(error_of(lambda: world.recv(0), UnsupportedError))
         with collectives.trace() as calls:

@@ -99,7 +99,7 @@ def _read_only():
 # What ranks 0 and 2 call, what rank 1 calls, and the error on every rank.
 BAD_ARGUMENTS = {
     "op": (lambda w: w.all_reduce(X), lambda w: w.all_reduce(X, "summ"), ArgumentError),
-    "type": (lambda w: w.all_reduce(X), lambda w: w.all_reduce({"a": "text"}), UnsupportedError),
+    "type": (lambda w: w.all_reduce(X), lambda w: w.all_reduce({"a": object()}), UnsupportedError),
     "keys alike": (
         lambda w: w.all_reduce({"a": X}),
         lambda w: w.all_reduce({Key(): X, Key(): X}),
@@ -162,7 +162,7 @@ def test_mistakes_that_all_ranks_make(ranks):
         error_of(lambda: world.all_reduce(X, weight=1), ArgumentError)
         error_of(lambda: world.all_reduce(X, "mean", weight=0), ArgumentError)
         error_of(lambda: world.all_reduce(X > 0), UnsupportedError)
-        error_of(lambda: world.broadcast(None), ArgumentError)
+        error_of(lambda: world.broadcast(X if world.rank else None), ArgumentError)
         error_of(lambda: world.new_group([1, 1]), ArgumentError)
         assert_usable(world)
 

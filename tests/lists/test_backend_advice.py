@@ -119,14 +119,6 @@ def test_a_dtype_that_the_framework_lacks(dtype, device, advice):
     assert dispatch.broadcast(x, [device], dtype="float32")[0].tolist() == [1, 0, 3]
 
 
-def test_the_data_of_a_prng_key():
-    key = jax.random.key(7)
-    with advises(r"jax\.random\.key_data\(key\)"):
-        collectives.to_device(key, "jax:cpu:1")
-    moved = collectives.to_device(jax.random.key_data(key), "jax:cpu:1")
-    assert jax.random.uniform(moved).item() == jax.random.uniform(key).item()
-
-
 def test_a_sharding_that_does_not_divide_the_result():
     def over(count):
         return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:count], "x"), jax.P("x"))

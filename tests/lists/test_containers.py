@@ -70,8 +70,13 @@ def test_in_place(kind):
     trees = list(map(kind, arrays))
     assert dispatch.all_reduce(trees, out=trees) is trees
     assert [array.tolist() for array in arrays] == [[2, 2]] * 2
-    with pytest.raises(UnsupportedError, match="Python number that no dict or list holds"):
-        dispatch.reduce([kind({"n": 1})] * 2, out=kind({"n": 0}))
+
+
+def test_a_number_in_out_is_replaced_only_where_that_is_sure_to_show():
+    assert dispatch.reduce([Moments({"n": 1})] * 2, out=(out := Moments({"n": 0}))) is out
+    assert out.first == {"n": 2}
+    with pytest.raises(UnsupportedError, match="number or text that no dict or list holds"):
+        dispatch.reduce([Variable({"n": 1})] * 2, out=Variable({"n": 0}))
 
 
 @pytest.mark.parametrize("kind", [Variable, Moments])
@@ -83,11 +88,9 @@ def test_one_that_contains_itself(kind):
 
 
 def test_a_class_may_be_registered_after_it_was_refused():
-    @dataclass
-    class Late:
-        value: float
+    class Late(Variable): ...
 
     with pytest.raises(UnsupportedError, match=r"no backend takes the type .*Late"):
         dispatch.reduce([Late(1.0), Late(2.0)])
-    jax.tree_util.register_dataclass(Late)
-    assert dispatch.reduce([Late(1.0), Late(2.0)]) == Late(3.0)
+    jax.tree_util.register_pytree_node_class(Late)
+    assert dispatch.reduce([Late(1.0), Late(2.0)]).value == 3.0

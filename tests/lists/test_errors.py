@@ -39,16 +39,29 @@ UNUSABLE = {
     "MaskedTensor": lambda: torch.masked.masked_tensor(torch.ones(2, 3), torch.ones(2, 3) > 0),
     "not initialised": lambda: torch.nn.UninitializedParameter(),
     "freed": freed,
-    "complex32": lambda: torch.ones(2, 3, dtype=torch.complex32),
     "masked": lambda: np.ma.masked_array(A, A > 0),
-    "datetime": lambda: np.zeros((2, 3), "datetime64[s]"),
     "dtype object": lambda: A.astype(object),
     "deleted": deleted,
-    "key_data": lambda: jax.random.key(0),
     "BCOO": lambda: sparse.BCOO.fromdense(A),
-    "type str": lambda: "text",
     "type object": object,
 }
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(2, dtype=torch.complex32),
+        lambda: np.zeros(2, "M8[s]"),
+        lambda: jax.random.key(0),
+        str,
+    ],
+)
+def test_members_that_can_only_be_moved(make):
+    with pytest.raises(
+        TypeError, match=r"be moved and gathered, but not reduced|cannot be reduced"
+    ):
+        dispatch.all_reduce([make(), make()])
 
 
 @pytest.mark.parametrize("cause", UNUSABLE)
@@ -70,7 +83,7 @@ def test_members_that_cannot_be_read(cause):
         ("all_reduce", [torch.ones(2)], {}, TypeError, "must come in a list.*Tensor"),
         ("all_reduce", [{"a": A}], {}, TypeError, "must come in a list.*dict"),
         ("all_reduce", [None], {}, TypeError, "must come in a list"),
-        ("all_reduce", [[None, None]], {}, TypeError, "member 0.*NoneType"),
+        ("all_reduce", [[None, None]], {}, TypeError, "member 0 is text or None"),
         ("all_reduce", [[A, None]], {}, ValueError, "member 0 is a value, but member 1 is None"),
         ("all_reduce", [[[A], A]], {}, ValueError, "member 0 has a value at"),
         ("all_reduce", [[A, [A]]], {}, ValueError, "member 0 is a value, but member 1 is a list"),

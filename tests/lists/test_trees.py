@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from collectives import CollectiveError, Dispatcher, MismatchError, dispatch
-from collectives.lists import steps as buckets
-from collectives.runtime import trees
+from collectives.runtime import buckets, trees
 from tests.support.calls import FOLDS, OPERATIONS, arguments, as_list, expected_results, receiving
 from tests.support.members import MIXES, assert_results, member, random_bits, random_values
 
@@ -253,8 +252,7 @@ MODEL = torch.nn.Linear(1, 1)
         (MODEL, r"Linear. Pass its state_dict\(\)"),
         (MODEL.parameters(), "generator. Make a plain list"),
         (MODEL.state_dict().values(), "odict_values. Make a plain list"),
-        ({"shape": MODEL.weight.shape}, "torch.Size. Make a plain list"),
-        ({"param_names": ["weight"]}, "str. Leave it out, or pass its bytes"),
+        ({"steps": range(2)}, "range. Make a plain list"),
     ],
 )
 def test_what_is_no_tree_is_refused_with_what_to_pass(member, advice):
@@ -263,8 +261,8 @@ def test_what_is_no_tree_is_refused_with_what_to_pass(member, advice):
 
 
 def test_bad_leaves_and_bad_out_give_the_path():
-    with pytest.raises(CollectiveError, match=r"member 1 at \['z'\]\['w'\]: .*type str"):
-        dispatch.all_reduce([GOOD, {**GOOD, "z": {"w": "text"}}])
+    with pytest.raises(CollectiveError, match=r"member 1 at \['z'\]\['w'\]: .*type object"):
+        dispatch.all_reduce([GOOD, {**GOOD, "z": {"w": object()}}])
     with pytest.raises(MismatchError, match=r"result has a value at \['z'\]\['w'\], but out\[0\]"):
         dispatch.all_reduce([GOOD], out=[{"a": np.zeros(2)}])
     with pytest.raises(MismatchError, match=r"out\['a'\]: its shape"):

@@ -398,6 +398,14 @@ def test_a_leaf_may_land_elsewhere_than_the_rest(three):
         state.world.broadcast(tree, root=2, out=tree)
         assert_same(tree["a"], np.full(4, 2, "f4"), state.gpu)
         assert_same(tree["b"], np.full(4, 3, "f4"), "numpy" if rank == 1 else state.gpu)
+        tree = {key: value + rank for key, value in tree.items()}
+        with collectives.trace() as calls:
+            if rank == 1:
+                state.world.recv(2, out=tree)
+                assert (tree["a"].tolist(), tree["b"].tolist()) == ([4] * 4, [5] * 4)
+                assert calls[0].host_bytes == 16
+            elif rank == 2:
+                state.world.send(tree, 1)
 
     three.run(work)
 
@@ -438,6 +446,18 @@ def test_non_blocking_calls_are_queued_in_program_order_by_the_caller(three):
     assert three.run(work) == [True] * 3
 
 
+def elsewhere(work):
+    with torch.cuda.stream(torch.cuda.Stream(state.gpu.removeprefix("torch:"))):
+        return work()
+
+
+def message_round_the_ring():
+    world = state.world
+    arriving = world.recv((world.rank - 1) % 3, async_op=True)
+    world.send(1, (world.rank + 1) % 3)
+    arriving.result()
+
+
 LOOKS = {
     "result": lambda future: future.result(),
     "done": lambda future: future.done(),
@@ -447,6 +467,8 @@ LOOKS = {
     "synchronize": lambda future: state.world.synchronize(),
     "close": lambda future: state.world.close(),
     "a host call": lambda future: state.world.all_reduce(1, async_op=True).result(),
+    "elsewhere, then a barrier": lambda future: (elsewhere(future.done), state.world.barrier()),
+    "a message": lambda future: message_round_the_ring(),
     "a later call": lambda future: state.world.all_reduce(ones(), async_op=True).result(),
 }
 
@@ -477,6 +499,38 @@ def test_the_stand_in_notices_a_missing_wait(three, owner, name):
         return summed_without_blocking(LOOKS["result"])
 
     assert [6] * 4 not in three.run(work)
+
+
+def test_any_stream_may_take_a_result(three):
+    def work(rank):
+        world, x, out = state.world, ones() + 1, ones()
+        world.all_reduce(x, out=x, async_op=True)
+        assert elsewhere(lambda: world.all_reduce(x, async_op=True).result().tolist()) == [18] * 4
+        torch.cuda.synchronize(out.device)
+        arriving = elsewhere(partial(world.recv, (rank - 1) % 3, out=out, async_op=True))
+        world.send(x, (rank + 1) % 3)
+        return arriving.result().tolist()
+
+    assert three.run(work) == [[6] * 4] * 3
+
+
+def test_ties_padding_and_the_senders_device_stay_off_the_host(three):
+    def work(rank):
+        world, weight = state.world, ones() * rank
+        ids = to_device(np.ones((1, rank + 1), "u2"), state.gpu)
+        torch.cuda.set_device(weight.device)
+        state.cuda.log.clear()
+        world.broadcast(tied := {"embed": weight, "head": weight}, 2, out=tied)
+        padded = world.all_gather(ids, pad=7)
+        arrived = world.broadcast(
+            None if rank else {"step": torch.ones(()), "w": weight}, device="sender"
+        )
+        assert state.cuda.log == []
+        assert_same(padded, np.uint16([[1, 7, 7], [1, 1, 7], [1, 1, 1]]), state.gpu)
+        assert_same(arrived["w"], np.full(4, 2, "f4"), state.gpu)
+        assert arrived["step"].is_cpu
+
+    three.run(work)
 
 
 def test_a_mismatch_in_a_non_blocking_call_reaches_its_future(three):

@@ -178,8 +178,7 @@ def test_dtensor(tmp_path):
             [dt.placement_types._StridedShard(0, split_factor=2), dt.Shard(0)],
         )
         for other in (backwards, strided):
-            with pytest.raises(UnsupportedError, match=r"Redistribute the DTensor to .*Replicate"):
-                from_dtensor(other, world)
+            assert torch.equal(from_dtensor(other, world).full(), whole)
             plain = other.redistribute(placements=[dt.Replicate()] * 2)
             assert torch.equal(from_dtensor(plain, world).full(), whole)
 

@@ -104,6 +104,7 @@ def test_what_may_hold_numbers_is_not_passed_over(call):
         ([(2, 1), (1, 2)], {"dim": -1}, [[1, 11, 12], [2, -100, -100]]),
         ([(2,), (0,), (1,)], {"stack": True}, [[1, 2], [-100, -100], [21, -100]]),
         ([(1, 0), (0,), (1, 1)], {}, [[-100], [21]]),
+        ([(1, 1), (0, 5)], {}, [[1]]),
         ([(1, 2), (1, 2)], {}, [[1, 2], [11, 12]]),
     ],
 )
@@ -130,6 +131,21 @@ def test_each_leaf_may_have_its_own_padding(call):
         call("all_gather", members)
 
 
+def test_members_are_cast_before_they_are_padded(call):
+    members = [torch.ones(1, n, dtype=torch.uint8) for n in (1, 2)]
+    for result in call("all_gather", members, pad=-100, dtype="int32"):
+        assert result.tolist() == [[1, -100], [1, 1]]
+    for result in call("all_gather", [jnp.ones((0, 2)), np.ones((1, 2))], dtype="float32"):
+        assert result.tolist() == [[1, 1]]
+
+
+def test_no_leaf_loses_rows_that_the_others_keep(call):
+    members = [{"ids": np.ones((1, n)), "label": np.ones(1)} for n in (2, 0)]
+    with pytest.raises(MismatchError, match="pass pad=0"):
+        call("all_gather", members)
+    assert call("all_gather", members, pad=0)[0]["ids"].tolist() == [[1, 1], [0, 0]]
+
+
 def test_padding_has_a_gradient():
     weights = torch.arange(6.0).reshape(2, 3)
 
@@ -150,6 +166,7 @@ def test_padding_inside_a_jitted_list():
         jnp.ones((1, 1)), jnp.ones((1, 2))
     )
     assert padded.tolist() == [[1, 9], [1, 1]]
+    assert jax.grad(lambda a: dispatch.gather([a, None]).sum())(jnp.ones(1)).tolist() == [1]
 
 
 @pytest.mark.parametrize(
@@ -206,6 +223,7 @@ def test_a_number_takes_the_dtype_of_the_tensors(call, members, expected):
         ([np.int8(1), 300], "300 does not fit in int8"),
         ([np.uint8(1), -1], "-1 does not fit in uint8"),
         ([1e10, np.float16(1)], "does not fit in float16"),
+        ([torch.tensor(1.0).to(torch.float8_e4m3fn), -np.inf], "does not fit"),
         ([np.int32(1), 0.5], "must share a dtype"),
         ([np.ones(2, "f4"), 0.0], "nothing is broadcast"),
     ],

@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -128,8 +128,9 @@ def test_a_class_is_made_without_running_its_code():
     @dataclass
     class Local:
         a: int
+        twice: InitVar[int] = 0
 
-        def __post_init__(self):
+        def __post_init__(self, twice):
             made.append(self)
             self.twice = 2 * self.a
 
@@ -138,21 +139,42 @@ def test_a_class_is_made_without_running_its_code():
     assert len(made) == 1
 
 
+def test_ranks_that_each_define_a_class_get_their_own():
+    def gather(world):
+        @dataclass
+        class Local:
+            name: str
+
+        return world.all_gather_object(Local(np.array(["a", ""])[world.rank])) == [
+            Local("a"),
+            Local(""),
+        ]
+
+    assert on_ranks(gather) == [True] * 2
+
+
+def test_a_list_carries_functions():
+    assert dispatch.shift([{"f": min}, {"f": max}]) == [{"f": max}, {"f": min}]
+
+
 def test_a_peer_makes_a_rank_import_nothing(tmp_path):
     (tmp_path / "theirs.py").write_text("from dataclasses import *\n@dataclass\nclass C:\n  a: str")
     run_python(f"""
-        import sys
+        import importlib.util, sys
         import collectives
         sys.path.append({str(tmp_path)!r})
 
         def talk(world):
             if world.is_main:
                 import theirs, torch
-                for value in theirs.C("x"), theirs.C("x"), torch.ones(1):
+                for value in [*[theirs.C("x")] * 3, torch.ones(1)]:
                     world.send(value, 1)
                 return
             assert world.recv(0) == {{"a": "x"}} and "theirs" not in sys.modules
-            import theirs
+            spec = importlib.util.find_spec("theirs")
+            theirs = sys.modules["theirs"] = importlib.util.module_from_spec(spec)
+            importlib.util.LazyLoader(spec.loader).exec_module(theirs)
+            assert world.recv(0) == {{"a": "x"}} and theirs.C  # which loads it
             assert world.recv(0) == theirs.C("x")
             try:
                 world.recv(0, device="sender")
@@ -207,7 +229,14 @@ def test_text_is_replaced_in_out():
         (
             lambda w: w.all_gather(np.ones(1, "u1")) if w.rank else w.all_gather_object(1),
             MismatchError,
-            "a tree",
+            "rank 0 called all_gather_object, but rank 1 called all_gather",
+        ),
+        (lambda w: w.scatter() if w.rank else w.scatter_object([1, 2]), MismatchError, "_object"),
+        (lambda w: w.broadcast({"step": 5} if w.rank else None), ArgumentError, "as root"),
+        (
+            lambda w: w.all_gather_object(np.zeros(2, "i4,f8")[["f1", "f0"]]),
+            UnsupportedError,
+            "tobytes",
         ),
     ],
 )

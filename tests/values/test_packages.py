@@ -10,11 +10,11 @@ import optax
 import pytest
 import torch
 from flax import nnx
-from tensordict import TensorDict, tensorclass
+from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
 from transformers import BatchEncoding
 from transformers.modeling_outputs import CausalLMOutput
 
-from collectives import dispatch
+from collectives import UnsupportedError, dispatch
 from tests.values.carrying import arrivals, content, on_ranks
 
 
@@ -152,3 +152,42 @@ def test_sequences_go_by_their_protocol():
     for kind in Losses, UserList, torch.Size:
         for result in everywhere("all_reduce", [kind([1, 2])] * 2):
             assert (type(result), list(result)) == (kind, [2, 4])
+
+
+def test_a_constructor_never_changes_the_values():
+    class Scaled(dict):
+        def __init__(self, items):
+            super().__init__({key: value / 2 for key, value in items.items()})
+
+    class Star(tuple):
+        def __new__(cls, *items):
+            return super().__new__(cls, items)
+
+    class Tagged(dict):
+        tag = "default"
+
+    tagged = Tagged(a=1)
+    tagged.tag = "own"
+    scaled, star, kept = dispatch.reduce([[Scaled({"a": 2}), Star(1.5), tagged]] * 2)
+    assert (scaled, star, kept, kept.tag) == ({"a": 2}, (3,), {"a": 2}, "own")
+
+
+def test_tensordicts_that_need_converting():
+    lazy = lazy_stack([TensorDict({"x": torch.ones(1), "e": {}}, [1]) for _ in range(2)])
+    with pytest.raises(UnsupportedError, match=r"x\.contiguous\(\)"):
+        dispatch.all_reduce([lazy], out=[lazy])
+    assert dispatch.gather([lazy.contiguous()] * 2).batch_size == (4, 1)
+    rows = TensorDict({"x": torch.ones(2), "s": NonTensorStack("a", "b")}, [2])
+    with pytest.raises(UnsupportedError, match=r"x\.exclude\('s'\)"):
+        dispatch.gather([rows] * 2)
+    assert dispatch.gather([rows.exclude("s")] * 2).batch_size == (4,)
+
+
+def test_static_leaves_under_jit():
+    def work(world):
+        own = eqx.nn.MLP(1, 1, 1, 1, key=jax.random.key(world.rank))
+        with pytest.raises(UnsupportedError, match="a traced call cannot take"):
+            jax.jit(lambda x: world.all_gather([x, np.array(["a"])])[0])(jnp.ones(1))
+        return eqx.filter_jit(lambda model: world.broadcast(model))(own)
+
+    assert eqx.tree_equal(*on_ranks(work))

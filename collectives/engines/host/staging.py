@@ -43,6 +43,8 @@ class Reader:
 
 
 def cast(array: Array, dtype: DType) -> Array:
+    if array.dtype == dtype:  # even this cast would cost a narrow float its NaN payloads
+        return array
     with np.errstate(all="ignore"):
         # Widening is exact, and NumPy lacks some casts from one narrow float to another.
         return array.astype(accumulator(array.dtype), copy=False).astype(dtype, copy=False)

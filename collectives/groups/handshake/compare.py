@@ -11,7 +11,7 @@ from collectives.core.operations import OPERATIONS
 from collectives.core.request import Request
 from collectives.core.rules import build_call
 from collectives.core.specs import Device, TensorSpec
-from collectives.core.statics import TEXT
+from collectives.core.statics import NONE
 from collectives.groups.handshake.headers import Header
 from collectives.plugins.transport import named
 from collectives.runtime.padding import GATHERS, fitted
@@ -36,8 +36,8 @@ class Agreement(NamedTuple):
     positions: list[list[int]]  # for each sender and leaf, where that rank has it
     treespec: "WireTreeSpec | None"
     differentiable: list[int]  # the leaves that a gradient flows through
-    # In a gather that needs padding or has idle ranks: what each leaf must first become on each
-    # rank. The call then has no senders, and the ranks make it again.
+    # In a gather that needs padding or has idle ranks: what each rank's leaves must first
+    # become. The call then has no senders, and the ranks make it again.
     fitted: Sequence[Sequence[TensorSpec]] = ()
 
     @property
@@ -88,9 +88,9 @@ def agree(headers: Sequence[Header]) -> Agreement:
     givers = [rank for rank in senders if headers[rank].specs or headers[rank].treespec]
     if not givers:
         raise ArgumentError("x is None on every rank, but one must give a tensor or a tree.")
-    if _is_wrong_root(headers, request):
+    if headers[request.root].specs == (NONE,) and any(header.holds for header in headers):
         raise ArgumentError(
-            f"x is None or text on rank {request.root}, which is the root, but tensors on another. "
+            f"x is None on rank {request.root}, which is the root, but not on another. "
             "Pass the rank that has the value as root."
         )
     first = headers[givers[0]]
@@ -99,13 +99,10 @@ def agree(headers: Sequence[Header]) -> Agreement:
     leaves = list(zip(*given.values()))
     _compare_dims(headers, {len(sources[0].shape) for sources in leaves})
     if request.operation in GATHERS:
-        rows = [dict(zip(given, sources)) for sources in leaves]
-        wanted = [fitted(request, list(map(row.get, senders))) for row in rows]
-        if len(givers) < size or wanted != list(map(list, leaves)):
+        wanted = fitted(request, list(map(given.get, senders)))
+        if len(givers) < size or any(given.get(s, []) != its for s, its in enumerate(wanted)):
             call = Call(request.operation, (), size)
-            return Agreement(
-                headers, request, call, (), positions, first.treespec, [], wanted or [()]
-            )
+            return Agreement(headers, request, call, (), positions, first.treespec, [], wanted)
     request = first.request._replace(sizes=_sizes(headers, senders))
     if row.senders == "one":
         own = first.specs[0].device if first.specs else Device("numpy")
@@ -114,13 +111,6 @@ def agree(headers: Sequence[Header]) -> Agreement:
     call = build_call(request, size, leaves, path_of, "rank")
     agreement = Agreement(headers, request, call, senders, positions, first.treespec, [])
     return agreement._replace(differentiable=_differentiable(agreement, headers))
-
-
-def _is_wrong_root(headers: Sequence[Header], request: Request) -> bool:
-    """Whether the root of a broadcast gives None, where another rank holds tensors."""
-    root = headers[request.root]
-    alone = request.operation == "broadcast" and root.specs == (TEXT,) and not root.treespec
-    return alone and any(header.wants_gradient is not None for header in headers)
 
 
 def _path_of(treespec: "WireTreeSpec") -> Callable[[int], str]:
@@ -157,7 +147,10 @@ def _compare_arguments(headers: Sequence[Header]) -> None:
     if len({(h.request._replace(sizes=None), *h[1:5]) for h in headers}) == 1:
         return
     names = [
-        "explain on " * h.explain + h.request.operation + " in a backward pass" * h.backward
+        "explain on " * h.explain
+        + h.request.operation
+        + "_object" * h.request.objects
+        + " in a backward pass" * h.backward
         for h in headers
     ]
     require_equal(names, str, "called")

@@ -11,8 +11,8 @@ from collectives.core.errors import ArgumentError
 from collectives.core.numbers import PYTHON
 from collectives.core.operations import OPERATIONS
 from collectives.core.reductions import ReduceOp
-from collectives.core.specs import SENDER, Device, Tree
-from collectives.core.statics import KEY, OPAQUE, TEXT, passed_over
+from collectives.core.specs import SENDER, Device, TensorSpec, Tree
+from collectives.core.statics import KEY, NONE, OPAQUE, TEXT, passed_over
 from collectives.core.weights import parse_weight
 from collectives.groups.handshake.headers import Header, InlineScalars, write_header, write_scalars
 from collectives.groups.handshake.scalars import flags_among, has_arguments, numbers_among
@@ -21,7 +21,6 @@ from collectives.runtime.cache import BoundedCache
 from collectives.runtime.invocation import (
     NOTHING,
     CallOptions,
-    Described,
     Invocation,
     describe,
     refuse_traced,
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from collectives.runtime.trees import Forest
 
 _ONE_SENDER = {"send", *(name for name, row in OPERATIONS.items() if row.senders == "one")}
-_NONE: Described = (None,), (TEXT,), None, ()
 _X, _OUT = "x".format, "out".format
 
 
@@ -80,6 +78,7 @@ class Description:
             told = [each for each in told if not each.on_host] or told[: len(out_specs)]
             header = header._replace(
                 device=told[0] if told else announced,
+                holds=bool(specs),
                 wants_gradient=wants if recorded is None else bool(recorded),
             )
         out, one_out = invocation.out, len(out_specs) == 1 and not invocation.described_out[2]
@@ -127,8 +126,8 @@ class Descriptions:
         self, options: CallOptions, x: Tree, out: Tree, default: Device, algorithm: str = "auto"
     ) -> tuple[Invocation, Description]:
         described = outs = NOTHING if x is None else describe((x,), _X)
-        if x is None and self._sends_none(options):
-            described = _NONE
+        if x is None and (spec := self._spec_of_none(options)):
+            described = (None,), (spec,), None, ()
         if out is not x:
             outs = NOTHING if out is None else describe((out,), _OUT)
         invocation = Invocation(options, described, out)
@@ -153,10 +152,14 @@ class Descriptions:
         invocation.specs = description.specs
         return invocation, description
 
-    def _sends_none(self, options: CallOptions) -> bool:
-        name, root = options.request.operation, options.request.root == self._rank
-        moves = name in ("send", "shift") or (name == "broadcast" and root)
-        return moves and options.recorded is None
+    def _spec_of_none(self, options: CallOptions) -> TensorSpec | None:
+        """If an `x` that is None is a value to move, and not the lack of one."""
+        name, is_root = options.request.operation, options.request.root == self._rank
+        if options.recorded is not None:
+            return None
+        return (
+            TEXT if name in ("send", "shift") else NONE if name == "broadcast" and is_root else None
+        )
 
 
 def _itself(value: object) -> object:

@@ -18,14 +18,13 @@ def write_dtype(dtype: DType) -> str:
         return dtype.name
     if dtype.type.__module__ == "ml_dtypes":
         return f"ml_dtypes.{dtype.name}"
-    text = json.dumps([dtype_to_descr(dtype)])
     try:
-        if read_dtype(text) == dtype:
+        if read_dtype(text := json.dumps([dtype_to_descr(dtype)])) == dtype:
             return text
     except (TypeError, ValueError):
         pass
     raise UnsupportedError(
-        f"the dtype {dtype} cannot be described to another rank. Pass x.view('uint8')."
+        f"the dtype {dtype} cannot be described to another rank. Pass `x.tobytes()`."
     )
 
 

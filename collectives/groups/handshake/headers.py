@@ -48,6 +48,7 @@ class Header(NamedTuple):
     wants_gradient: bool | None = None  # if it gives nothing: whether its x needs a gradient
     out_shape: Shape | None = None  # if `out` is one tensor
     any_shape: bool = False  # whether this rank's checks need only the shapes in the frames
+    holds: bool = False  # if it gives nothing: whether it has an x all the same
 
 
 class Refusal(NamedTuple):
@@ -98,6 +99,7 @@ def write_header(header: Header, encoded: object) -> bytes:
         header.wants_gradient,
         [None if lengths is None else len(lengths) for lengths in (sizes, out)],
         header.any_shape,
+        header.holds,
     ]
     lengths = [
         *chain.from_iterable(spec.shape for spec in header.specs),
@@ -166,7 +168,7 @@ def _read_kind(text: bytes) -> tuple[Header | Refusal, int | None, int | None]:
     if isinstance(fields, dict):
         return Refusal(expect(str, fields["kind"]), expect(str, fields["message"])), None, None
     request, grad, backward, explain, algorithm, site, distinct, indices, *rest = fields
-    weak, encoded, device, wants, counts, any_shape = rest
+    weak, encoded, device, wants, counts, any_shape, holds = rest
     table = [_read_spec(*spec) for spec in distinct]
     specs = tuple(table[_count(index)] for index in indices)
     treespec = None
@@ -190,6 +192,7 @@ def _read_kind(text: bytes) -> tuple[Header | Refusal, int | None, int | None]:
         None if wants is None else expect(bool, wants),
         None,
         expect(bool, any_shape),
+        expect(bool, holds),
     )
     sizes, out = (None if count is None else _count(count) for count in counts)
     return header, sizes, out
@@ -234,6 +237,7 @@ def _read_request(raw: Request) -> Request:
         expect(int, raw.offset),
         expect(bool, raw.wrap),
         expect(bool, raw.padded),
+        expect(bool, raw.objects),
     )
 
 

@@ -11,7 +11,7 @@ from collectives.core.reductions import ReduceOp
 from collectives.core.request import Request
 from collectives.core.rules import must_agree
 from collectives.core.specs import Specs
-from collectives.core.statics import KEY, KEYS_DIFFER
+from collectives.core.statics import KEY, KEYS_DIFFER, is_static
 from collectives.core.weights import Weights, parse_weights
 from collectives.groups.handshake.compare import Agreement, who_has_what
 from collectives.groups.handshake.headers import Header, InlineScalars, fits_specs
@@ -32,7 +32,11 @@ def flags_among(request: Request, specs: Specs) -> list[int]:
     """The bool leaves of a tree under a mean, whose digests travel as inline scalars."""
     if request.op is not ReduceOp.MEAN:
         return []
-    return [index for index, spec in enumerate(specs) if (request.dtype or spec.dtype) == np.bool_]
+    return [
+        index
+        for index, spec in enumerate(specs)
+        if (request.dtype or spec.dtype) == np.bool_ and not is_static(spec)
+    ]
 
 
 class ScalarReducer:

@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectives.core.dtypes import Kind, dtype_text, holds_numbers, kind_of
+from collectives.core.dtypes import Kind, dtype_text, kind_of
 from collectives.core.errors import ArgumentError, CollectiveError, UnsupportedError
 from collectives.core.numbers import PYTHON
 from collectives.core.operations import OPERATIONS
 from collectives.core.specs import Tensor, TensorSpec, Tree
-from collectives.core.statics import static_spec
+from collectives.core.statics import OPAQUE, passed_over, static_spec
 from collectives.groups.communicator import Communicator
 from collectives.groups.hangs.sites import line_of, users_site
 from collectives.groups.messages import Messages
 from collectives.groups.traced.collective import TracedCollective
 from collectives.groups.traced.derivatives import differentiate, replicate
 from collectives.groups.traced.messages import TracedBarrier, TracedRecv, TracedSend
-from collectives.groups.traced.values import Context, Leaves, on_host
+from collectives.groups.traced.values import HOST, Context, Leaves, on_host
 from collectives.plugins.backend import Backend
 from collectives.plugins.registry import registry
-from collectives.runtime.invocation import parse_options
+from collectives.runtime.invocation import describe_leaf, parse_options
 from collectives.runtime.trees import flatten, match, unflatten
 
 _NO_SHAPE = (
@@ -76,8 +76,7 @@ class TracedGroup:
             return self._returned(None, async_op)
         dynamic = {name: arguments[name] for name in ("weights", "sizes") if name in arguments}
         dynamic = {name: value for name, value in dynamic.items() if _is_traced(value)}
-        passing = OPERATIONS[operation].combine is not None
-        given, like = self._value(x, "x", passing), self._value(out, "out", passing)
+        given, like = self._value(x, "x", operation), self._value(out, "out", operation)
         self._require_tracing([given], [like], bool(dynamic))
         stand_ins = {name: 1 if name == "weights" else None for name in dynamic}
         options = parse_options(operation, arguments | stand_ins)._replace(recorded=(), device=None)
@@ -133,13 +132,13 @@ class TracedGroup:
         by_leaf = dict(zip(given.kept.tensors, self._inheriting(copies, given, True)))
         return given.build([by_leaf.get(leaf, value) for leaf, value in enumerate(given.leaves)])
 
-    def _value(self, tree: Tree, name: str, passing: bool = False) -> _Value:
-        """With `passing`, the call does not see the static leaves."""
+    def _value(self, tree: Tree, name: str, operation: str = "") -> _Value:
+        """A collective does not see the leaves that it leaves as they are."""
         if tree is None:
             return _Value(None, [], [], Leaves())
         try:
             leaves, structure = flatten(tree, name)
-            stay = [passing and _holds_no_numbers(leaf) for leaf in leaves]
+            stay = [bool(operation) and _stays(operation, leaf) for leaf in leaves]
             if any(stay) and not structure.is_leaf(strict=True):
                 rest = structure.unflatten(None if it else leaf for it, leaf in zip(stay, leaves))
 
@@ -149,7 +148,7 @@ class TracedGroup:
                     return unflatten(structure, merged, tree)
 
                 return self._value(rest, name)._replace(restore=restore)
-            specs = [self._transforms.template(leaf) or registry.describe(leaf) for leaf in leaves]
+            specs = [self._transforms.template(leaf) or describe_leaf(leaf) for leaf in leaves]
         except CollectiveError:  # which the call itself will tell all ranks of, and say where
             raise RunsNow from None
         numbers = tuple(x if spec.device is PYTHON else None for x, spec in zip(leaves, specs))
@@ -179,7 +178,7 @@ class TracedGroup:
             if kind_of(spec.dtype) is Kind.RAW:
                 raise UnsupportedError(
                     f"a traced call cannot take {dtype_text(spec.dtype)}. Pass its bits, as "
-                    "jax.random.key_data gives those of a key."
+                    "jax.random.key_data gives those of a key, or leave it out."
                 )
             if spec.device is not PYTHON:
                 self._backend.check_result(spec)
@@ -211,9 +210,10 @@ class TracedGroup:
         return self._communicator.queues.collectives.finished(value) if async_op else value
 
 
-def _holds_no_numbers(leaf: object) -> bool:
+def _stays(operation: str, leaf: object) -> bool:
     dtype = getattr(leaf, "dtype", None)
-    return not holds_numbers(dtype) if isinstance(dtype, np.dtype) else bool(static_spec(leaf))
+    spec = static_spec(leaf) or (isinstance(dtype, np.dtype) and TensorSpec((), dtype, HOST))
+    return bool(spec and passed_over(operation, (spec,)) == (OPAQUE,))
 
 
 def _is_traced(value: object) -> bool:

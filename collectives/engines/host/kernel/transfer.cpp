@@ -9,6 +9,7 @@
 
 #include "arithmetic.h"
 #include "threads.h"
+#include "transpose.h"
 #include "variants.h"
 
 namespace collectives {
@@ -127,6 +128,7 @@ class Batch::Worker {
   void run(const Task& task) {
     for (size_t i = task.first; i < task.last; ++i) {
       transfer_ = &batch_.transfers_[i];
+      if (run_transposed(task)) continue;
       // Whole vectors in each part, so that only the last has a tail.
       const size_t elements = transfer_->elements;
       const size_t each =
@@ -136,6 +138,25 @@ class Batch::Worker {
   }
 
  private:
+  // A copy whose source is dense along the target's columns goes tile by tile. Returns whether
+  // this is one.
+  bool run_transposed(const Task& task) {
+    const auto size = static_cast<ptrdiff_t>(transfer_->itemsize);
+    operands_ = transfer_->sources + transfer_->targets;
+    if (transfer_->fold || operands_ != 2 || transfer_->dims != 2 || size > 8) return false;
+    if (stride(0, 0) != size || stride(1, 1) != size) return false;
+    const size_t rows = batch_.extents_[transfer_->extents];
+    const size_t columns = batch_.extents_[transfer_->extents + 1];
+    const size_t each = ((rows + task.parts - 1) / task.parts + kBand - 1) / kBand * kBand;
+    const size_t first = std::min(rows, task.part * each), last = std::min(rows, first + each);
+    if (first == last) return true;
+    char* const* origins = &batch_.origins_[transfer_->origins];
+    const auto skipped = static_cast<ptrdiff_t>(first);
+    transpose(origins[1] + skipped * stride(1, 0), stride(1, 0), origins[0] + skipped * size,
+              stride(0, 1), last - first, columns, transfer_->itemsize);
+    return true;
+  }
+
   void run_part(size_t begin, size_t end) {
     operands_ = transfer_->sources + transfer_->targets;
     extents_ = &batch_.extents_[transfer_->extents];
