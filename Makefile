@@ -23,7 +23,7 @@ bench: install
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 package: install
-	$(BIN)/python tests/package/check.py
+	$(BIN)/python -m tests.package.check
 
 reference: install
 	$(BIN)/python -m tests.test_reference

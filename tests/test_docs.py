@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import collectives
+from tests.package.pages import FLAGS, run_blocks
 from tests.support.scripts import run_python
 
 ROOT = Path(__file__).parent.parent
@@ -24,7 +25,6 @@ MODULES = [
     for path in sorted(root.glob(pattern))
     if ">>>" in path.read_text()
 ]
-FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -54,17 +54,7 @@ def test_an_operation_names_every_argument_and_has_an_example(operation):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, scope = page.read_text(), {"__name__": "__main__"}
-    for block in re.finditer(r"^```py(?:thon|con)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        source, line = block[1], text.count("\n", 0, block.start(1))
-        if source.startswith(">>>"):
-            session = doctest.DocTestParser().get_doctest(source, scope, page.name, str(page), line)
-            assert (
-                not doctest.DocTestRunner(optionflags=FLAGS).run(session, clear_globs=False).failed
-            )
-            scope.update(session.globs)
-        else:
-            exec(compile("\n" * line + source, str(page), "exec"), scope)
+    run_blocks(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

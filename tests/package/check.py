@@ -11,7 +11,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent.parent
+from tests.network.processes import isolated
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+DEVICES = {"numpy": "numpy", "torch": "torch:cpu", "jax": "jax:cpu:0"}
+PAGES = {
+    "README.md": {"torch", "jax"},
+    "docs/weight-sync.md": {"torch", "jax"},
+    "docs/jax.md": {"jax"},
+    "docs/groups.md": {"torch"},
+    "docs/values.md": {"torch"},
+}
 NO_COMPILER = {"CC": "/no/compiler", "CXX": "/no/compiler"}
 
 
@@ -20,9 +31,10 @@ def pinned(name):
     return next(line for line in lines if line.startswith(f"{name}=="))
 
 
-def check(work, source, device="numpy", framework=None, compiler=True):
+def check(work, source, frameworks=(), compiler=True):
     def run(program, *arguments, **environment):
         command = [work / "env/bin" / program, *arguments]
+        command = isolated(command) if program == "torchrun" else command
         done = subprocess.run(
             command,
             cwd=work,
@@ -36,13 +48,22 @@ def check(work, source, device="numpy", framework=None, compiler=True):
         return done.stdout
 
     subprocess.run([sys.executable, "-m", "venv", "--clear", work / "env"], check=True)
-    wanted = [source, *([pinned(framework)] if framework else [])]
-    uncached = [] if framework else ["--no-cache-dir"]  # or pip would reuse another check's build
-    run("pip", "install", *uncached, *wanted, **({} if compiler else NO_COMPILER))
-    run("python", shutil.copy(Path(__file__).with_name("main_job.py"), work), device)
+    if frameworks:
+        run("pip", "install", *map(pinned, frameworks))
+    # With its cache, pip would reuse another check's build.
+    run("pip", "install", "--no-cache-dir", source, **({} if compiler else NO_COMPILER))
+    job, pages = (shutil.copy(HERE / name, work) for name in ("main_job.py", "pages.py"))
+    run("python", job, *(DEVICES[name] for name in frameworks or ["numpy"]))
+    if "torch" in frameworks:  # the entry point, with no import of ours
+        assert "[1.0, 1.0, 1.0, 1.0]" in run(
+            "torchrun", "--nproc-per-node", "2", ROOT / "examples/ddp.py"
+        )
+    for page, needs in PAGES.items():
+        if needs <= set(frameworks):
+            run("python", pages, ROOT / page)
     kernel = json.loads(run("collectives", "info", "--json"))["kernel"]
     assert bool(kernel) == compiler, kernel
-    run("collectives", "check", framework or "numpy")
+    run("collectives", "check", (*frameworks, "numpy")[0])
     run("python", "-m", "collectives", "bench", "--sizes", "1K")
 
 
@@ -55,16 +76,16 @@ def main(work):
     (wheel,), (sdist,), url = work.glob("*.whl"), work.glob("*.tar.gz"), f"git+{ROOT.as_uri()}"
     for name, options in {
         "the wheel, with NumPy alone": {"source": wheel},
-        "the wheel, with torch alone": {
-            "source": wheel,
-            "device": "torch:cpu",
-            "framework": "torch",
-        },
-        "the wheel, with JAX alone": {"source": wheel, "device": "jax:cpu:0", "framework": "jax"},
+        "the wheel, with torch alone": {"source": wheel, "frameworks": ["torch"]},
+        "the wheel, with JAX alone": {"source": wheel, "frameworks": ["jax"]},
         "the sdist": {"source": sdist},
         "the sdist, with no compiler": {"source": sdist, "compiler": False},
-        "the git URL": {"source": url},
-        "the git URL, with no compiler": {"source": url, "compiler": False},
+        "the git URL, with both frameworks": {"source": url, "frameworks": ["torch", "jax"]},
+        "the git URL, with both and no compiler": {
+            "source": url,
+            "frameworks": ["torch", "jax"],
+            "compiler": False,
+        },
     }.items():
         check(work, **options)
         print(f"works from {name}", flush=True)
