@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils import _pytree as pytree
 
 from collectives import (
-    CollectiveError,
     GradientError,
     Group,
     Mesh,
@@ -88,7 +86,7 @@ def _mesh_for(tensor: DTensor | None, mesh: Mesh | Group) -> Mesh:
 
 def _from_one(tensor: object, given: Mesh | Group) -> ShardedTensor:
     mesh = _mesh_for(tensor, given) if isinstance(tensor, DTensor) else given
-    with _on_every_rank("from_dtensor", mesh if isinstance(mesh, Mesh) else None):
+    with (mesh if isinstance(mesh, Mesh) else Mesh(1)).shared_errors("from_dtensor"):
         if not (isinstance(tensor, DTensor) and isinstance(mesh, Mesh)):
             raise UnsupportedError(f"it takes a DTensor, but got {type(tensor).__name__}.")
         placements = list(map(_our_placement, tensor.placements))
@@ -132,7 +130,7 @@ def _to_one(x: ShardedTensor, device_mesh: DeviceMesh) -> DTensor:
     ours, theirs = x.mesh.names or (), device_mesh.mesh_dim_names or ()
     if ours and set(ours) < set(theirs):
         device_mesh = device_mesh[tuple(name for name in theirs if name in ours)]
-    with _on_every_rank("to_dtensor", x.mesh):
+    with x.mesh.shared_errors("to_dtensor"):
         order = _order_of_axes(x.mesh, device_mesh)
         _check_meshes(_transposed(x.mesh, order), device_mesh, [x.placements[k] for k in order])
         chunked = _chunked(x.spec)
@@ -208,24 +206,6 @@ class _Awaited(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         return gradients
-
-
-@contextmanager
-def _on_every_rank(operation: str, mesh: Mesh | None) -> Iterator[None]:
-    """If the block fails on one rank of `mesh`, the others raise too."""
-    ranks = sorted(set(mesh.ranks or ())) if mesh and mesh.positions else []
-    group = Mesh(-1, group=mesh.group, ranks=ranks).subgroup() if mesh and ranks[1:] else None
-    try:
-        yield
-    except Exception as error:
-        if group:
-            text = f"rank {ranks[group.rank]} refused: {error}"
-            group.all_gather(np.frombuffer(f"{text}\0".encode(), np.uint8))
-        if isinstance(error, CollectiveError):
-            error.args = (f"{operation}: {error}",)
-        raise
-    if group and (told := group.all_gather(np.zeros(0, np.uint8)).tobytes()):
-        raise MismatchError(f"{operation}: " + told.split(b"\0")[0].decode())
 
 
 def _check_meshes(ours: Mesh, theirs: DeviceMesh, placements: Sequence[object]) -> None:

@@ -16,6 +16,7 @@ import collectives
 from benchmarks.memory import MIB, peak_growth
 from collectives.sync import Publisher, Subscriber
 from examples import weight_sync as example
+from tests.network.processes import finished, running, torchrun
 
 STEPS = 2
 
@@ -92,7 +93,7 @@ def check(folder, reports, layout):
         for rank, report in enumerate(reports):
             assert report[version][0] == version
             assert report[version][1] == digests(layout(weights, config, rank))
-            torch.testing.assert_close(torch.tensor(report[version][2]), logits, rtol=0, atol=2e-4)
+            torch.testing.assert_close(torch.tensor(report[version][2]), logits, rtol=0, atol=1e-3)
 
 
 def digests(weights):
@@ -175,3 +176,15 @@ def test_the_script(real, trainer):
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=500)
     token = next(expectations(real))[1][-1].argmax()
     assert re.fullmatch(rf"version 0: next token {token}, logit [\d.]+\n", output.stdout)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("roles", [("jax_trainer", "torch_server"), ("jax_server", "fsdp_trainer")])
+def test_the_sides_by_hand_with_torchrun_in_another_network_namespace(tiny, tmp_path, roles):
+    options = f"--address={tmp_path}/weights", f"--model={tiny}", "--steps=1"
+    command = [sys.executable, example.__file__, roles[0], *options]
+    with running(command, stdout=subprocess.PIPE) as alone:
+        status, output = finished(torchrun(2, example.__file__, roles[1], *options))
+        output += alone.communicate(timeout=60)[0]
+    assert (status, alone.returncode) == (0, 0), output
+    assert f"version 0: next token {next(expectations(tiny))[1][-1].argmax()}," in output

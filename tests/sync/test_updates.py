@@ -12,6 +12,7 @@ import torch
 import collectives
 from collectives import ArgumentError, GradientError, MismatchError, UnsupportedError
 from collectives.sync import Publisher, Subscriber, concat
+from tests.advice.following import follow
 from tests.sync.support import TIMEOUT, assert_same_bits, free_address, on_ranks, synced, update
 
 W = np.arange(48, dtype="float32").reshape(8, 6)
@@ -258,3 +259,37 @@ def test_shards_that_no_rank_of_the_publisher_holds(tmp_path):
         world.barrier()
 
     on_ranks(train, 2)
+
+
+def test_advice_that_is_followed_works(tmp_path):
+    state, out = {"w": W, "half": W.astype("float16")}, torch.zeros(8, 6, dtype=torch.bfloat16)
+    follow(
+        lambda: synced(tmp_path, W, out=out),
+        r'End the view with \.astype\("(\w+)"\)',
+        lambda dtype: synced(tmp_path, W, lambda src: src.astype(dtype), out),
+        W.tolist(),
+    )
+    follow(
+        lambda: synced(tmp_path, state, lambda src: concat([src["w"], src["half"]])),
+        r'Cast one, as with \.astype\("(\w+)"\)',
+        lambda to: synced(tmp_path, state, lambda src: concat([src["w"], src["half"].astype(to)])),
+        W.tolist() * 2,
+    )
+    terms = collectives.distribute(W, collectives.Mesh(2, ["numpy"] * 2), "P")
+    follow(
+        lambda: pushed_to_nobody(tmp_path, terms),
+        "Redistribute that axis to (R) first",
+        lambda placement: synced(tmp_path, terms.redistribute(placement)),
+        W.tolist(),
+    )
+    follow(
+        lambda: pushed_to_nobody(tmp_path, jax.random.key(7)),
+        r"Pass jax\.random\.key_data\(key\)",
+        lambda: synced(tmp_path, jax.random.key_data(jax.random.key(7))),
+        [0, 7],
+    )
+
+
+def pushed_to_nobody(address, state):
+    with Publisher(address) as publisher:
+        publisher.push(state)
