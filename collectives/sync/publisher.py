@@ -174,10 +174,11 @@ class Publisher:
         deadline = time.monotonic() + (self._timeout or math.inf)
 
         def note() -> list[int]:
+            wanted = parse_int(count, "count")
             with self._news:
-                if len(self._live()) < parse_int(count, "count"):
+                if len(self._live()) < wanted:
                     self._news.wait(_POLL_SECONDS)
-                return [count, int(time.monotonic() > deadline), *self._live()]
+                return [wanted, int(time.monotonic() > deadline), *self._live()]
 
         while True:
             notes = self._gather("wait_for", note)
