@@ -189,7 +189,7 @@ def measure(case, folder, temporary, world):
     for name, time in times.items():
         ratios = times[USUAL].median / time.median, time.median / times[COPY].median
         sides = np.split(growth[name], [count]) if name in growth else ()
-        grown = [f"{each.max():.0f}" for each in sides] or ["", ""]
+        grown = [f"{max(0, each.max()):.0f}" for each in sides] or ["", ""]
         rows.append((name, timed(time), *(f"{ratio:.2f}×" for ratio in ratios), *grown))
     return nbytes, rows
 
