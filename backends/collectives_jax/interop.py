@@ -1,7 +1,9 @@
 """Between sharded tensors and `jax.Array`s with a `NamedSharding`, and groups on mapped axes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+import dataclasses
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -46,16 +48,42 @@ def from_jax(array: Any, mesh: Mesh | None = None) -> Any:
     """
     if not isinstance(mesh, Mesh | None):
         raise UnsupportedError(f"from_jax: mesh must be a collectives.Mesh, but is {type(mesh)}.")
-    with _on_every_rank("from_jax", mesh):
-        leaves, structure = jax.tree.flatten(array)
-        bare = jax.tree_util.all_leaves([array])
+    with mesh.shared_errors("from_jax") if mesh else nullcontext():
+        leaves = _leaves(array)
+        bare = len(leaves) == 1 and leaves[0] is array
         arrays = {k: leaf for k, leaf in enumerate(leaves) if bare or _is_array(leaf)}
         parts = {k: _taken_apart(x, mesh) for k, x in arrays.items() if bare or _is_on_a_mesh(x)}
         first = next(iter(parts.values()), None)
         parts |= {k: _replicas(x, mesh, first) for k, x in arrays.items() if k not in parts}
     for k, (held, its) in sorted(parts.items()):
         leaves[k] = from_shards(held, its.mesh, its.placements, shape=its.shape)
-    return jax.tree.unflatten(structure, leaves)
+    converted = iter(leaves)
+    return _mapped(lambda _: next(converted), array)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    found = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    _mapped(note, tree)
+    return found
+
+
+def _mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`jax.tree.map`, which also enters unregistered dataclasses, as `distribute` does."""
+
+    def visit(leaf: Any) -> Any:
+        if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+            return fn(leaf)
+        made = copy.copy(leaf)
+        for field in dataclasses.fields(leaf):
+            object.__setattr__(made, field.name, _mapped(fn, getattr(leaf, field.name)))
+        return made
+
+    return jax.tree.map(visit, tree)
 
 
 def _is_array(leaf: object) -> bool:
@@ -84,23 +112,6 @@ def _replicas(array: jax.Array, mesh: Mesh | None, like: _Parts | None) -> _Part
         )
     spec = ShardSpec(array.shape, array.dtype, mesh, "R" * len(mesh.shape))
     return [to_device(array, device) for device in devices], spec
-
-
-@contextmanager
-def _on_every_rank(operation: str, mesh: Mesh | None) -> Iterator[None]:
-    """If the block fails on one rank of `mesh`, the others raise too."""
-    ranks = sorted(set(mesh.ranks or ())) if mesh and mesh.positions else []
-    group = Mesh(-1, group=mesh.group, ranks=ranks).subgroup() if mesh and ranks[1:] else None
-    gather = jax.core.eval_context()(group.all_gather) if group else None  # even under `jit`
-    try:
-        yield
-    except Exception as error:
-        if group and gather:
-            text = f"rank {ranks[group.rank]} refused: {str(error).removeprefix(f'{operation}: ')}"
-            gather(np.frombuffer(f"{text}\0".encode(), np.uint8))
-        raise
-    if gather and (told := gather(np.zeros(0, np.uint8)).tobytes()):
-        raise MismatchError(f"{operation}: " + told.split(b"\0")[0].decode())
 
 
 def _check_indices(
@@ -178,13 +189,19 @@ def to_jax(x: Any, mesh: jax.sharding.Mesh | None = None) -> Any:
     ranks hold some positions, or if the result is to meet other arrays on that mesh. All ranks of
     the mesh of `x` call this. In a tree, leaves that are not sharded tensors stay as they are.
     """
-    if not isinstance(x, ShardedTensor) and jax.tree_util.all_leaves([x]):
-        raise UnsupportedError(f"to_jax: it takes a ShardedTensor, but got {type(x).__name__}.")
-    return jax.tree.map(lambda y: _joined(y, mesh) if isinstance(y, ShardedTensor) else y, x)
+
+    def convert(leaf: object) -> object:
+        if isinstance(leaf, ShardedTensor):
+            return _joined(leaf, mesh)
+        if leaf is x:
+            raise UnsupportedError(f"to_jax: it takes a ShardedTensor, but got {type(x).__name__}.")
+        return leaf
+
+    return _mapped(convert, x)
 
 
 def _joined(x: ShardedTensor, mesh: jax.sharding.Mesh | None) -> jax.Array:
-    with _on_every_rank("to_jax", x.mesh):
+    with x.mesh.shared_errors("to_jax"):
         sharding = _sharding_of(x, mesh)
         _check_indices("to_jax", sharding, x.shards, x.spec)
     shards = x.shards

@@ -2,17 +2,24 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from collectives.core.errors import ArgumentError, OutOfRangeError, UnsupportedError
+from collectives.core.errors import (
+    ArgumentError,
+    CollectiveError,
+    MismatchError,
+    OutOfRangeError,
+    UnsupportedError,
+)
 from collectives.core.request import parse_int, parse_list
 from collectives.core.specs import Device, Shape
-from collectives.groups.group import Group, kept_subgroup
+from collectives.groups.group import Group, kept_subgroup, untraced
 from collectives.plugins.devices import parse_device
 from collectives.runtime.cache import BoundedCache
 from collectives.sharding.layout import Axes, Grid
@@ -189,6 +196,43 @@ class Mesh:
                 "has no one subgroup there. Make the one that you mean with new_group."
             )
         return kept_subgroup(self.group, groups.pop()) if groups else None
+
+    @contextmanager
+    def shared_errors(self, operation: str) -> Iterator[None]:
+        """A block that all ranks of the mesh enter. If it raises on one, it does on all.
+
+        The others get a `MismatchError` with its text, after the name of the `operation`. The ranks
+        wait for each other at its end. It is for local checks, so make no collective call in it.
+
+        >>> def checked(world):
+        ...     try:
+        ...         with collectives.Mesh(2, group=world).shared_errors("load"):
+        ...             assert world.rank == 0, "no such file"
+        ...     except Exception as error:
+        ...         return str(error)
+        >>> collectives.launch(checked, 2)
+        ['load: rank 1 refused: no such file', 'no such file']
+        """
+        ranks, prefix = tuple(sorted(set(self.ranks or ()))), f"{operation}: "
+        group = self.group if self.positions and len(ranks) > 1 else None
+
+        def first_of_all(text: str) -> str:
+            if group is None:
+                return ""
+            ours = f"rank {group.rank} refused: {text.removeprefix(prefix)}\0" if text else ""
+            gather = untraced(kept_subgroup(group, ranks)).all_gather
+            told: bytes = gather(np.frombuffer(ours.encode(errors="replace"), np.uint8)).tobytes()
+            return told.split(b"\0")[0].decode()
+
+        try:
+            yield
+        except Exception as error:
+            first_of_all(str(error) or type(error).__name__)
+            if isinstance(error, CollectiveError):
+                error.args = (prefix + str(error).removeprefix(prefix),)
+            raise
+        if text := first_of_all(""):
+            raise MismatchError(prefix + text)
 
     def _axes(self, axes: Sequence[int | str]) -> Axes:
         indices = tuple(map(self.axis, axes)) or tuple(range(len(self.shape)))
