@@ -99,8 +99,8 @@ def apply(name: str, mesh: Mesh, values: Sequence[object], option: object = None
 
 
 def _operand(value: object) -> _Whole | Number:
-    if isinstance(value, np.generic):  # such as np.sqrt(d), which should not widen a float32
-        value = value.item()
+    if isinstance(value, np.generic) and kind_of(value.dtype) is not Kind.RAW:
+        value = value.item()  # such as np.sqrt(d), which should not widen a float32
     for kind in NUMBER_DTYPES:
         if isinstance(value, kind):
             number: Number = kind(value)  # of a subclass, such as an IntEnum
@@ -141,7 +141,7 @@ def _decide(
     name: str, mesh: Mesh, operands: Sequence[_Operand], dims: Dims, dtype: DType | None
 ) -> _Decision | None:
     """None if no `dtype` is given, and the frameworks may differ on it."""
-    linear = _spares_terms(name, operands)
+    linear = _keeps_terms_finite(name, operands)
     key = (name, dims, dtype, linear, *map(_signature, operands))
     decision: _Decision | None = mesh._cache.get(key)
     if decision is not None:
@@ -158,12 +158,13 @@ def _decide(
         for each, source, target in zip(operands, sources, targets)
     ]
     count = math.prod(sources[0].shape[dim] for dim in dims)
-    decision = _Decision(targets, planners, result, Work(name, dtype, dims, count))
+    work = Work(name, dtype, dims, count, any(isinstance(each, Number) for each in operands))
+    decision = _Decision(targets, planners, result, work)
     mesh._cache.put(key, decision, weight=mesh.size)
     return decision
 
 
-def _spares_terms(name: str, operands: Sequence[_Operand]) -> bool:
+def _keeps_terms_finite(name: str, operands: Sequence[_Operand]) -> bool:
     """False where terms could become infinite, and so add up to NaN, though the whole would not."""
     if name == "divide":
         return not isinstance(operands[1], tuple) and abs(operands[1]) > 0
@@ -208,19 +209,19 @@ def _placed(operand: _Operand, target: ShardSpec, planner: MeshPlanner | None) -
         ranks = participants_of([mesh])
         with nested_calls():  # each rank copies from its own, so a trace has nothing to show
             return parts_of([operand.tensor], (operand.spec,), mesh, [target], [""], ranks)[0]
+    try:
+        number = number_as(operand, target.dtype)
+    except ArgumentError as error:
+        fail_all(participants_of([mesh]), error)
     if layout.op is ReduceOp.SUM:  # it counts once
-        return [operand if layout.terms[at] == 0 else False for at in mesh.positions]
-    return [operand] * len(mesh.positions)
+        return [number if layout.terms[at] == 0 else type(number)() for at in mesh.positions]
+    return [number] * len(mesh.positions)
 
 
 def _computed(work: Work, row: Sequence[Tensor], home: int = 0) -> Tensor:
     """One position's result. It lies with an operand that is differentiated, else with `home`."""
-    values, specs = list(row), {}
-    for k, value in enumerate(row):
-        if type(value) in NUMBER_DTYPES:
-            values[k] = number_as(value, work.dtype)
-        else:
-            specs[k] = registry.describe(value)
+    values = list(row)
+    specs = {k: registry.describe(x) for k, x in enumerate(row) if type(x) not in NUMBER_DTYPES}
     lead = next((k for k, spec in specs.items() if spec.needs_gradient or spec.traced), home)
     device, backends = specs[lead].device, registry.catalog.backends
     check_holds(device, work.dtype)
@@ -229,8 +230,12 @@ def _computed(work: Work, row: Sequence[Tensor], home: int = 0) -> Tensor:
             # JAX puts a host array wherever the tracer is.
             to_host = backends[spec.device.backend].to_host
             values[k] = to_host(row[k]) if specs[lead].traced else _copy(row[k], device)
+    for k, value in enumerate(row):
+        if type(value) is int and work.dtype.kind == "u":  # JAX would read it as signed
+            array = np.array(value, work.dtype)
+            values[k] = array if specs[lead].traced else _copy(array, device)
     kind: type = type(row[lead])
-    return local_function(work, backends[device.backend], device, kind)(tuple(values))
+    return local_function(work, backends[device.backend], device, kind)(values)
 
 
 def _copy(tensor: Tensor, device: Device) -> Tensor:

@@ -11,7 +11,7 @@ from collectives.core.errors import (
 from collectives.core.numbers import PYTHON
 from collectives.core.specs import Device, Shape, Specs, Tensor, TensorSpec
 from collectives.plugins.registry import registry
-from collectives.runtime.invocation import describe, refuse_traced
+from collectives.runtime.invocation import describe
 from collectives.sharding.layout import Axes
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.moves import Move
@@ -67,8 +67,6 @@ def _check_devices(specs: Specs, mesh: Mesh, path: str) -> None:
                 f"the shard{path} of position {position} is on {spec.device}, but that position "
                 f"is on {mesh._device(position)}. Move it with to_device."
             )
-    if mesh.group is not None:
-        refuse_traced(specs)
 
 
 def check_shards(specs: Specs, whole: ShardSpec, path: str) -> None:

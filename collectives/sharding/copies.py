@@ -21,9 +21,10 @@ def parts_of(
     """The shards held here of tensors that every rank has. Each rank gets the whole gradient."""
     tensors = list(tensors)
     if ranks is not None and mesh.positions:
-        recorded = [k for k, whole in enumerate(wholes) if whole.needs_gradient]
+        recorded = [k for k, whole in enumerate(wholes) if whole.needs_gradient or whole.traced]
         ranks.agree(
-            "\n".join(f"{its._head}{path} on {mesh._title}" for its, path in zip(targets, paths)),
+            "\n".join(f"{its._head}{path} on {mesh._title}" for its, path in zip(targets, paths))
+            or "a tree with no tensor",
             "\n".join(f"a gradient{paths[k]}" for k in recorded),
         )
         for k in recorded:

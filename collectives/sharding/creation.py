@@ -17,13 +17,14 @@ from collectives.core.errors import (
 )
 from collectives.core.request import parse_int, parse_sizes
 from collectives.core.specs import Device, Shape, Specs, Tensor, TensorSpec, Tree
+from collectives.core.statics import OPAQUE, static_spec
 from collectives.engines.host.staging import cast
 from collectives.groups.group import untraced
 from collectives.plugins.registry import registry
 from collectives.runtime.runner import entry_point
 from collectives.sharding.checks import describe_shards, describe_tensor, spec_of_shards
 from collectives.sharding.copies import from_copies, parts_of
-from collectives.sharding.leaves import Leaves, is_one_entry, located, placements_at
+from collectives.sharding.leaves import Leaves, is_one_entry, located, spec_at
 from collectives.sharding.mesh import Mesh, check_mesh
 from collectives.sharding.participants import Participants, errors_reach, participants_of
 from collectives.sharding.placements import Placements, PlacementsLike
@@ -81,10 +82,7 @@ def _described(tree: Tree) -> tuple[Leaves, Specs]:
 def _targets(
     leaves: Leaves, wholes: Sequence[tuple[Shape, DType]], mesh: Mesh, placements: Tree
 ) -> list[ShardSpec]:
-    return [
-        ShardSpec(shape, dtype, mesh, placements_at(placements, path, shape, mesh))
-        for path, (shape, dtype) in zip(leaves.tensors, wholes)
-    ]
+    return [spec_at(placements, path, *its, mesh) for path, its in zip(leaves.tensors, wholes)]
 
 
 def _rebuilt(leaves: Leaves, targets: list[ShardSpec], shards: list[list[Tensor]]) -> Tree:
@@ -129,17 +127,20 @@ def _scatter(
 
 def _tree_of_root(own: Leaves | None, names: list[str], ranks: Participants, root: int) -> Leaves:
     """The root's plain leaves and the paths of its tensors, in this rank's containers if any."""
-    outline = own.rebuilt(dict.fromkeys(own.tensors, 0)) if own and ranks.here == root else None
-    outline = untraced(ranks.group).broadcast(
-        outline, root=ranks.ranks.index(root), device="sender"
-    )
+    skeleton = None
+    # A function cannot be sent, but a rank that passes one keeps it.
+    if own and (ranks.here == root or OPAQUE in map(static_spec, own.values.values())):
+        skeleton = own.rebuilt(dict.fromkeys(own.tensors, 0))
+    skeleton = untraced(ranks.group).broadcast(skeleton, ranks.ranks.index(root), device="sender")
     if own and ranks.here == root:
         return own
     with errors_reach(ranks):
-        theirs = Leaves(outline, names)
+        theirs = Leaves(skeleton, names)
         if own and own.values.keys() != theirs.values.keys():
             raise MismatchError("the tree has other keys than the root's. Pass None for it.")
-    return Leaves(own.rebuilt(theirs.values), names) if own else theirs
+    # NumPy's scalars arrive as 0-d arrays, which would count as tensors from here on.
+    values = {at: x[()] if type(x) is np.ndarray else x for at, x in theirs.values.items()}
+    return Leaves((own or theirs).rebuilt(values), names)
 
 
 def _from_copies(

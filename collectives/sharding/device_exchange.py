@@ -69,6 +69,9 @@ class DeviceExchange:
         ]
 
     def run(self, tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
+        return self.exchanged(tensors)
+
+    def exchanged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         local, exchange = self._local, self._exchange
         arrays = [*tensors, *[None] * (len(exchange.arrays) - len(tensors))]
         for dtype in self._dtypes:
@@ -82,11 +85,15 @@ class DeviceExchange:
             ]
             packed = local.concat(flats or [local.zeros(TensorSpec((0,), dtype, self._device))], 0)
             sizes = [sum(volume(piece.box) for piece in pieces) for pieces in sent]
-            flat = untraced(self._peers.group).all_to_all(packed, sizes=sizes)
             pieces = [piece for each in arriving for piece in each]
-            for (array, box), span in zip(pieces, pairwise(offsets(volume(p.box) for p in pieces))):
+            bounds = offsets(volume(piece.box) for piece in pieces)
+            flat = self._all_to_all(packed, sizes, TensorSpec((bounds[-1],), dtype, self._device))
+            for (array, box), span in zip(pieces, pairwise(bounds)):
                 arrays[array] = local.reshape(local.slice(flat, 0, *span), extents(box))
         return [assembly.build(arrays) for assembly in self._assemblies]
+
+    def _all_to_all(self, packed: Tensor, sizes: list[int], received: TensorSpec) -> Tensor:
+        return untraced(self._peers.group).all_to_all(packed, sizes=sizes)
 
     def _by_peer(self, pieces: Mapping[int, list[Piece]], dtype: DType) -> list[list[Piece]]:
         arrays = self._exchange.arrays

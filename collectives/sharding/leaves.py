@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from collectives.core.dtypes import DType
 from collectives.core.errors import CollectiveError, MismatchError, UnsupportedError, add_context
 from collectives.core.numbers import Number
 from collectives.core.specs import Shape, Tree
@@ -18,7 +19,7 @@ from collectives.runtime.trees import (
 )
 from collectives.sharding.mesh import Mesh
 from collectives.sharding.placements import Placement, Placements
-from collectives.sharding.spec import ShardSpec, fitted
+from collectives.sharding.spec import ShardSpec
 from collectives.sharding.tensor import ShardedTensor
 
 
@@ -71,8 +72,8 @@ def is_one_entry(given: object, mesh: Mesh) -> bool:
     return flatten(given, "placements")[1].is_leaf(strict=True)
 
 
-def placements_at(given: Tree, path: Path, shape: Shape, mesh: Mesh) -> Placements:
-    """A leaf's entry of `given`, or that of a subtree which holds it.
+def spec_at(given: Tree, path: Path, shape: Shape, dtype: DType, mesh: Mesh) -> ShardSpec:
+    """A leaf's spec, by its entry in the placements `given`, or that of a subtree which holds it.
 
     A 0-d leaf, such as a counter, is replicated unless it has an entry of its own.
     """
@@ -91,7 +92,7 @@ def placements_at(given: Tree, path: Path, shape: Shape, mesh: Mesh) -> Placemen
             )
         break
     try:
-        return fitted(replicated if given is None and path else given, mesh, len(shape))
+        return ShardSpec(shape, dtype, mesh, replicated if given is None and path else given)
     except CollectiveError as error:
         if path:
             add_context(error, f"the tensor{located(path)}")

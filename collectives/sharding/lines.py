@@ -34,7 +34,7 @@ class LineCollectives:
             if slots := [slot[position] for position in line if position in slot]:
                 on_list = len(slots) == len(line)
                 group = None if on_list else tuple(grid.ranks[position] for position in line)
-                self._lines.append((slots, group, _arguments(step, line, on_list)))
+                self._lines.append((slots, group, collective_arguments(step, line, on_list)))
 
     def run(self, shards: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
         members, outs, held = list(shards), out, self._held
@@ -61,7 +61,7 @@ class LineCollectives:
         return members if self._leaves == 1 else list(chain.from_iterable(zip(*members)))
 
 
-def _arguments(step: Transition, line: list[int], on_list: bool) -> dict[str, object]:
+def collective_arguments(step: Transition, line: list[int], on_list: bool) -> dict[str, object]:
     both_dims = step.operation == "all_to_all"
     arguments: dict[str, object] = {"op": step.before.op} if step.operation in REDUCTIONS else {}
     if step.concat_dim is not None:

@@ -89,11 +89,11 @@ def _mesh_of(operation: str, arguments: list[object]) -> Mesh:
 
 def _refuse_plain_gradients(arguments: list[tuple[int | str, object]]) -> None:
     for name, value in arguments:
-        if is_tensor(value) and registry.describe(value).needs_gradient:
+        if is_tensor(value) and ((spec := registry.describe(value)).needs_gradient or spec.traced):
             raise GradientError(
-                f"local_map: argument {name!r} needs a gradient but is not sharded, so each rank "
-                "would get only its own part of that. Use distribute if the ranks hold the same "
-                "values, and from_shards if not."
+                f"local_map: argument {name!r} {'may need' if spec.traced else 'needs'} a gradient "
+                "but is not sharded, so each rank would get only its own part of that. Use "
+                "distribute if the ranks hold the same values, and from_shards if not."
             )
 
 

@@ -45,6 +45,7 @@ class Work(NamedTuple):
     dtype: DType
     dims: Dims = ()
     terms: int = 1
+    has_number: bool = False
 
     def compute(self, *operands: Tensor) -> Tensor:
         if self.name in FUNCTIONS:
@@ -58,6 +59,8 @@ class Work(NamedTuple):
             return self.dtype
         if self.name == "matmul" and kind_of(self.dtype) is Kind.BOOL:
             return _FLOAT32  # torch has no product of bools
+        if self.has_number and self.dtype == np.float16:
+            return _FLOAT32  # JAX would round a number such as 2**16 to infinity first
         widen = on_host or self.dtype.itemsize == 1 or self.name in ("sum", "mean")
         return accumulator(self.dtype) if widen else self.dtype
 

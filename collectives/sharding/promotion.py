@@ -10,6 +10,7 @@ from collectives.core.dtypes import DType, Kind, as_dtype, kind_of
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.numbers import NUMBER_DTYPES, Number
 from collectives.core.specs import Device, Tensor, TensorSpec
+from collectives.plugins.local import Local
 from collectives.plugins.registry import registry
 from collectives.sharding.participants import Participants
 
@@ -42,16 +43,28 @@ def plain_dtype(name: str, types: Sequence[Type]) -> DType | None:
 def own_dtype(name: str, types: Sequence[Type], device: Device) -> DType:
     """The dtype that the framework of `device` gives, found by trying it on one element."""
 
-    def tried(make: Callable[[DType], Tensor]) -> DType:
-        a, b, *_ = *(make(each) if isinstance(each, np.dtype) else each(1) for each in types), 1
-        if name == "sum":
-            return registry.describe(a.sum()).dtype
-        return registry.describe(a / b if name in ("divide", "mean") else a * b).dtype
+    def tried(local: Local | None, make: Callable[[DType], Tensor]) -> DType:
+        operands = tuple(make(each) if isinstance(each, np.dtype) else each(1) for each in types)
+        return as_dtype(registry.describe(_trial(name, local)(operands)).dtype)
 
     if local := registry.catalog.backends[device.backend].local:
-        with suppress(RuntimeError, TypeError, ValueError, AttributeError):  # it has no answer
-            return tried(lambda dtype: local.zeros(TensorSpec((1,), dtype, device)))
-    return tried(lambda dtype: np.ones(1, dtype))
+        # It may have no answer, or one such as torch's complex32.
+        with suppress(RuntimeError, TypeError, ValueError, AttributeError, UnsupportedError):
+            return tried(local, lambda dtype: local.zeros(TensorSpec((1,), dtype, device)))
+    return tried(None, lambda dtype: np.ones(1, dtype))
+
+
+@lru_cache(maxsize=256)
+def _trial(name: str, local: Local | None) -> Callable[[Sequence[Tensor]], Tensor]:
+    """An operation that promotes as `name` does. Compiled, it is safe under `jax.set_mesh`."""
+
+    def trial(operands: Sequence[Tensor]) -> Tensor:
+        a, b, *_ = *operands, 1
+        if name == "sum":
+            return a.sum()
+        return a / b if name in ("divide", "mean") else a * b
+
+    return local.compile(trial) if local else trial
 
 
 def agreed_dtype(
@@ -82,13 +95,8 @@ def _read(text: str) -> tuple[DType, ...]:
 
 
 def _width(dtype: DType) -> tuple[object, ...]:
-    """The text breaks ties, alike on all ranks."""
-    return (
-        _KINDS.index(kind_of(dtype)),
-        dtype.itemsize,
-        dtype.kind == "i",
-        _written(frozenset([dtype])),
-    )
+    """The name breaks ties, alike on all ranks."""
+    return _KINDS.index(kind_of(dtype)), dtype.itemsize, dtype.kind == "i", dtype.name
 
 
 def check_holds(device: Device, dtype: DType) -> None:

@@ -14,7 +14,7 @@ from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
 from collectives.plugins.registry import registry
 from collectives.runtime.cache import BoundedCache
-from collectives.runtime.invocation import CallOptions, Invocation, describe
+from collectives.runtime.invocation import CallOptions, Invocation, describe, refuse_traced
 from collectives.runtime.outputs import OutputLayout, inherited, result_checks
 from collectives.runtime.plan import Instructions, Plan, Run, Step, explain_nested
 from collectives.runtime.runner import run
@@ -27,6 +27,7 @@ from collectives.sharding.lowering import lower_step
 from collectives.sharding.moves import Move
 from collectives.sharding.participants import Participants, fail_all, participants_of
 from collectives.sharding.planner import LOCAL, Transition
+from collectives.sharding.traced import check_traceable, run_traced
 
 _OPTIONS = CallOptions(Request("redistribute"))
 
@@ -66,13 +67,41 @@ class MeshPlanner:
             default = self._communicator and self._communicator.world.device
             key = invocation.specs, invocation.weak, outs, home, default, registry.catalog
             if (plan := self._plans.get(key)) is None:
-                self._plans.put(key, plan := self._plan(invocation, outs, home))
-            plan.bind(invocation)
+                if self.ranks and any(spec.traced for spec in invocation.specs):
+                    self._check_traced(self.ranks, invocation.specs, out)
+                else:
+                    self._plans.put(key, plan := self._plan(invocation, outs, home))
+            if plan:
+                plan.bind(invocation)
         except Exception as error:
             fail_all(self.peers, error)
+        if plan is None:
+            return self._call_traced(shards, invocation.specs, home)
         invocation.ops = ops
         results: list[Tensor] = run(plan, invocation)
         return results
+
+    def _check_traced(self, ranks: Participants, specs: Specs, out: object) -> None:
+        if out:
+            refuse_traced(specs)
+        for move, reads in zip(self.moves, self.reads):
+            check_traceable(move, ranks)
+            check_shards(specs[reads.start : reads.stop], move.source, move.path)
+
+    def _call_traced(
+        self, shards: Sequence[Tensor], specs: Specs, home: Device | None
+    ) -> list[Tensor]:
+        """On ranks, where each move has one shard here. Those that are no tracers move now."""
+        assert self.ranks
+        if self.peers:
+            traced = (move for move, spec in zip(self.moves, specs) if spec.traced)
+            self.peers.agree(self.title, "\n".join(f"a tracer{move.path}" for move in traced))
+        return [
+            run_traced(move, shard, self.ranks)
+            if spec.traced
+            else MeshPlanner([move], self._places).call([shard], home=home)[0]
+            for move, shard, spec in zip(self.moves, shards, specs)
+        ]
 
     def _name_shard(self, index: int) -> str:
         held = [(move, position) for move in self.moves for position in move.source.mesh.positions]

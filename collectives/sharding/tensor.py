@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from collectives.core.dtypes import DType
+from collectives.core.dtypes import DType, Kind, kind_of
 from collectives.core.errors import ArgumentError, UnsupportedError
 from collectives.core.numbers import Number
+from collectives.core.reductions import ReduceOp
 from collectives.core.specs import Shape, Tensor
 from collectives.lists.dispatcher import dispatch
 from collectives.lists.protocol import CollectiveOps
@@ -200,6 +201,9 @@ class ShardedTensor:
         check_usable(mesh := self.mesh)
         if not mesh.positions:
             return None
+        if mesh.group and kind_of(self.dtype) in (Kind.FLOAT, Kind.COMPLEX):
+            if registry.describe(self._shards[0]).traced:
+                return self._traced_whole(ops)
         if len(set(mesh._grid.ranks)) < mesh.size:
             mesh = mesh._firsts
         (whole,) = self._moved("R" * len(mesh.shape), mesh, ops)._shards
@@ -207,6 +211,16 @@ class ShardedTensor:
             return whole
         # Rank by rank, the gradients of replicas add up. So only the first rank's goes back.
         return with_zero_gradient(whole, whole)
+
+    def _traced_whole(self, ops: CollectiveOps) -> Tensor:
+        """A sum of padded shards, since the gradient of an `all_reduce` can count a loss once."""
+        mesh, axes, x = self.mesh, len(self.mesh.shape), self
+        if self.spec._layout.op not in (None, ReduceOp.SUM):
+            x = self._moved("R" * axes, mesh, ops)
+        (term,) = x._moved("P" * axes, mesh, ops)._shards
+        ranks = participants_of([mesh])
+        assert ranks
+        return ranks.group.all_reduce(term, grad="replicated")
 
     def _moved(self, placements: PlacementsLike, mesh: Mesh, ops: CollectiveOps) -> "ShardedTensor":
         source = self._spec if mesh is self.mesh else self._spec_for(mesh)

@@ -324,3 +324,49 @@ def test_what_fails_on_one_rank_raises_on_all():
         return (x + 1).full().tolist()
 
     assert on_ranks(run, 2) == [[2, 2]] * 2
+
+
+def test_a_number_that_does_not_fit_a_partial_raises_on_all_ranks_at_once():
+    def run(world):
+        x = distribute(np.ones(2, "int8"), Mesh(2, group=world), "P")
+        with pytest.raises(ArgumentError, match="does not fit in int8"):
+            x + 300
+        return (x + 1).full().tolist()
+
+    assert on_ranks(run, 2) == [[2, 2]] * 2
+
+
+def test_numbers_at_the_edge_of_a_dtype_give_one_value_in_every_framework():
+    scaled = distribute(np.full(3, 1024, "float16"), MIXED, "S[0]") / 2**16
+    assert_is(scaled, [2**-6] * 3)
+    assert_is(scaled * 2**16, [1024] * 3)
+    assert_is(distribute(np.ones(3, "uint32"), MIXED, "S[0]") + 2**31, [2**31 + 1] * 3)
+
+
+def test_a_duration_is_no_number():
+    with pytest.raises(UnsupportedError, match="can only be moved"):
+        distribute(np.ones(2), PAIR, "R") + np.timedelta64(2, "ns")
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_torch_halves_become_complex64():
+    x = distribute(torch.ones(2).half(), Mesh(2, ["torch:cpu"] * 2), "S[0]") * 2j
+    assert x.dtype == np.complex64
+    assert_is(x, [2j, 2j])
+
+
+def test_jax_gives_its_own_dtypes_under_set_mesh():
+    x = distribute(np.array([1, 2], "int32"), Mesh(2, ["jax:cpu:0", "jax:cpu:1"]), "S[0]")
+    with jax.set_mesh(jax.make_mesh((2,), ("a",))):
+        total, half = x.sum(), x / 2
+    assert (total.dtype, half.dtype) == (np.int32, np.float32)
+    assert_is(total, 3)
+
+
+def test_jax_gradients_outside_jit_after_a_reduction_over_several_devices():
+    mesh = Mesh(2, ["jax:cpu:0", "jax:cpu:1"])
+
+    def loss(w):
+        return (distribute(w, mesh, "S[0]").sum() * distribute(w, mesh, "R") + w).sum().full()
+
+    assert jax.grad(loss)(jnp.ones(2)).tolist() == [5, 5]

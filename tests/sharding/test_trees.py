@@ -1,9 +1,11 @@
 """Plans for trees: one call, bounded memory, and `out`."""
 
+import dataclasses
 import pickle
 import tracemalloc
 from collections import OrderedDict
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ import collectives
 from collectives import Mesh, ShardSpec, distribute, plan_redistribute
 from collectives.sharding import batching, exchanges
 from collectives.sharding.participants import Participants
+from collectives_jax.interop import from_jax, to_jax
 from tests.sharding.reference import (
     assert_holds,
     counting,
@@ -271,3 +274,49 @@ def test_a_plan_that_has_run_can_be_pickled():
     move = plan_redistribute(x, ShardSpec([3], "int32", Mesh(1, ["torch:cpu"]), "R"))
     move(x)
     assert pickle.loads(pickle.dumps(move))(x).shards[0].tolist() == [1, 2, 3]
+
+
+def test_a_root_leaves_functions_to_each_rank_and_sends_numpy_scalars_as_scalars():
+    def run(world):
+        mesh = Mesh(2, group=world)
+        tree = {"w": np.arange(2) + world.rank, "lr": np.float32(world.rank), "fn": abs}
+        found = distribute(tree, mesh, "S[0]", root=1)
+        alone = distribute({"lr": np.float32(2)} if world.rank else None, mesh, "R", root=1)
+        assert type(found["lr"]) is type(alone["lr"]) is np.float32
+        return found["w"].full().tolist(), found["lr"], found["fn"]
+
+    assert on_ranks(run, 2) == [([1, 2], 1, abs)] * 2
+
+
+def test_a_dtype_that_cannot_be_sharded_is_named_by_its_path():
+    with pytest.raises(collectives.UnsupportedError, match=r"at \['names'\]: the dtype"):
+        distribute({"names": np.array(["a"])}, Mesh(1, ["numpy"]), "R")
+
+
+def test_jax_conversions_enter_plain_dataclasses_as_distribute_does():
+    @dataclasses.dataclass(frozen=True)
+    class State:
+        w: object
+        step: int
+
+    mesh = Mesh(2, ["jax:cpu:0", "jax:cpu:1"])
+    joined = to_jax({"state": distribute(State(jnp.arange(2), 3), mesh, "S[0]")})["state"]
+    assert (joined.w.tolist(), joined.step) == ([0, 1], 3)
+    again = from_jax(joined)
+    assert (str(again.w.placements), again.step) == ("S[0]", 3)
+
+
+def test_an_error_in_a_shared_block_reaches_the_ranks_of_the_mesh_and_no_others():
+    def run(world):
+        try:
+            with Mesh(3, group=world, ranks=[2, 0, 0]).shared_errors("load"):
+                if world.rank == 2:
+                    raise KeyError
+        except Exception as error:
+            return repr(error)
+
+    assert on_ranks(run, 3) == [
+        "MismatchError('load: rank 2 refused: KeyError')",
+        None,
+        "KeyError()",
+    ]
