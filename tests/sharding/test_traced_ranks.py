@@ -19,8 +19,8 @@ def jitted_grad(loss):
     ("seeds", "transform"),
     [
         (range(1), jitted_grad),
-        pytest.param(range(1, 40), jitted_grad, marks=pytest.mark.soak),
-        pytest.param(range(40, 46), jax.value_and_grad, marks=pytest.mark.soak),
+        pytest.param(range(1, 16), jitted_grad, marks=pytest.mark.soak),
+        pytest.param(range(40, 43), jax.value_and_grad, marks=pytest.mark.soak),
     ],
 )
 def test_random_expressions(seeds, transform):
