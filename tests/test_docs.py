@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -55,6 +56,16 @@ def test_an_operation_names_every_argument_and_has_an_example(operation):
 def test_code_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_blocks(page)
+
+
+def test_the_readmes_trainer_feeds_its_server(tmp_path):
+    readme, address = run_blocks(ROOT / "README.md"), str(tmp_path / "weights")
+    q, weights = jnp.arange(6.0).reshape(3, 2), {"qk": torch.zeros(4, 3, dtype=torch.bfloat16)}
+    with ThreadPoolExecutor() as threads:
+        trained = threads.submit(readme["trainer"], address, {"q": q, "k": -q})
+        readme["server"](address, weights)
+        trained.result()
+    assert weights["qk"].tolist() == [[0, 2, 4], [1, 3, 5], [0, -2, -4], [-1, -3, -5]]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

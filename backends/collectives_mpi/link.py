@@ -1,6 +1,5 @@
 """A link on a communicator of its own. MPI's waits have no deadline, so it polls requests."""
 
-import json
 import math
 import os
 import threading
@@ -27,12 +26,12 @@ from collectives_mpi import calls
 from collectives_mpi.side_channel import MpiChannel
 
 # MPI's tags. 0 and 1 are the library's channels.
-_ROLL_CALL, _FAREWELL = 2, 3
-_FAREWELL_BYTES = 3072  # small enough to leave without waiting for its receiver
+_ROLL_CALL, _GOODBYE = 2, 3
+_GOODBYE_BYTES = 3072  # small enough to leave without waiting for its receiver
 _FRAMES_BYTES, _LEAST_FRAME_BYTES = 512 << 10, 32 << 10  # of all ranks, and of each
 _PIECE_BYTES = 1 << 20  # so that a piece is still in the cache when it is copied
 _SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.001
-_SETTLE_SECONDS = 1.0  # a farewell may overtake the end of a long message
+_SETTLE_SECONDS = 1.0  # a goodbye may overtake the end of a long message
 
 # Links and channels that are closed, but that MPI may still deliver to.
 _closed: set["MpiLink | MpiChannel"] = set()
@@ -129,9 +128,8 @@ class MpiLink(Link):
             if not self._open or _forked or MPI.Is_finalized():
                 return
             self._open, self._failed = False, failure is not None
-            ranks = failure.ranks[:128] if failure else None
-            text = f"{json.dumps(ranks)}\n{failure}".encode(errors="replace")[:_FAREWELL_BYTES]
-            self._unfinished += [self._comm.Isend(text, p, _FAREWELL) for p in self._peers]
+            text = self.write_goodbye(failure, _GOODBYE_BYTES)
+            self._unfinished += [self._comm.Isend(text, p, _GOODBYE) for p in self._peers]
         _closed.add(self)
 
     def _usable(self) -> MPI.Intracomm:
@@ -177,7 +175,7 @@ class MpiLink(Link):
     def _check(self, awaited: list[int]) -> None:
         with self._lock:
             self._usable()
-            self._read_farewells()
+            self._read_goodbyes()
             exits = self._exits.copy()
         for _, failure in exits.values():
             if failure:
@@ -186,22 +184,19 @@ class MpiLink(Link):
         if gone := [peer for peer in awaited if peer in exits and exits[peer][0] < settled]:
             raise self.departed(gone)
 
-    def _read_farewells(self) -> None:
+    def _read_goodbyes(self) -> None:
         status = MPI.Status()
-        while self._comm.Iprobe(MPI.ANY_SOURCE, _FAREWELL, status):
-            text = bytearray(_FAREWELL_BYTES)
-            self._comm.Recv(text, status.source, _FAREWELL)
-            first, _, words = text.rstrip(b"\0").decode(errors="replace").partition("\n")
-            ranks = json.loads(first)
-            failure = None if ranks is None else PeerError(words, map(int, ranks))
-            self._exits[status.source] = time.monotonic(), failure
+        while self._comm.Iprobe(MPI.ANY_SOURCE, _GOODBYE, status):
+            text = bytearray(_GOODBYE_BYTES)
+            self._comm.Recv(text, status.source, _GOODBYE)
+            self._exits[status.source] = time.monotonic(), self.read_goodbye(bytes(text))
 
     def try_to_free(self) -> bool:
         """MPI reuses a freed communicator's id, so a late message would reach its successor."""
         with self._lock:
             if not self._comm or self._failed:
                 return False
-            self._read_farewells()
+            self._read_goodbyes()
             clean = [peer for peer, (_, failure) in self._exits.items() if not failure]
             if len(clean) < len(self._peers) or not MPI.Request.Testall(self._unfinished):
                 return False

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import json
 import math
 import os
 import socket
@@ -27,9 +26,9 @@ from collectives_torch.rendezvous import Gather
 from collectives_torch.waiting import FOREVER, POLL_SECONDS, Collective, Helpers, Wait
 
 # gloo's tags. 0 and 1 are the library's channels.
-_INTRODUCTIONS, _FAREWELL, _NEVER_SENT = 2, 3, 4
+_INTRODUCTIONS, _GOODBYE, _NEVER_SENT = 2, 3, 4
 DEVICE_TAGS = 5, 6  # on which the ends of a message name their GPUs; one for each direction
-_FAREWELL_BYTES = 4096
+_GOODBYE_BYTES = 4096
 _MOST_INTRODUCTION = 1 << 20
 _SETTLE_SECONDS = 1.0  # for helpers to report what a peer delivered before it went
 _links: "WeakSet[GlooLink]" = WeakSet()
@@ -44,7 +43,7 @@ class _Exit(NamedTuple):
 
 
 class GlooLink(Link):
-    """Each rank keeps a receive posted for every peer's farewell, which fails if that peer dies."""
+    """Each rank keeps a receive posted for every peer's goodbye, which fails if that peer dies."""
 
     frame_bytes = 32 << 10  # only the part that is used travels
     round_bytes = 8 << 20  # a round costs several wake-ups of a thread
@@ -81,8 +80,8 @@ class GlooLink(Link):
         _links.add(self)
         with self.starting():
             for peer in self._peers:
-                text = np.zeros(_FAREWELL_BYTES, np.uint8)
-                work = self._post("recv", torch.from_numpy(text), peer, _FAREWELL)
+                text = np.zeros(_GOODBYE_BYTES, np.uint8)
+                work = self._post("recv", torch.from_numpy(text), peer, _GOODBYE)
                 self._unwatched[peer] = work, text
             # The end that dials is connected at once, even if the other end never gets that far.
             seconds = seconds_to_connect(timeout)
@@ -178,11 +177,13 @@ class GlooLink(Link):
         group, self._group = self._group, None
         if group is None:
             return
-        farewell = torch.from_numpy(_write_farewell(failure))
+        goodbye = torch.frombuffer(
+            bytearray(self.write_goodbye(failure, _GOODBYE_BYTES)), dtype=torch.uint8
+        )
         works = []
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):
-                works.append(group.send([farewell], peer, _FAREWELL))
+                works.append(group.send([goodbye], peer, _GOODBYE))
         for work in works:
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(seconds=_SETTLE_SECONDS))
@@ -238,16 +239,16 @@ class GlooLink(Link):
                 raise self.missing(sorted(awaited), timeout)
 
     def _watch(self) -> None:
-        """Start to listen for farewells. That takes a thread a peer, so it is left until needed."""
+        """Start to listen for goodbyes. That takes a thread a peer, so it is left until needed."""
         with self._lock:
             unwatched, self._unwatched = self._unwatched, {}
         for peer, (work, text) in unwatched.items():
-            self._helpers.start(partial(self._await_farewell, peer, work, text))
+            self._helpers.start(partial(self._await_goodbye, peer, work, text))
 
-    def _await_farewell(self, peer: int, work: Work, text: NDArray[np.uint8]) -> None:
+    def _await_goodbye(self, peer: int, work: Work, text: NDArray[np.uint8]) -> None:
         try:
             work.wait(FOREVER)
-            failure, announced = _read_farewell(text), True
+            failure, announced = self.read_goodbye(text.tobytes()), True
         except (RuntimeError, ValueError, TypeError):
             failure, announced = _lost(peer), False
         self._exits[peer] = _Exit(time.monotonic(), failure, announced)
@@ -294,15 +295,3 @@ def _tensor(array: NDArray[np.uint8]) -> torch.Tensor:
 
 def _lost(peer: int) -> PeerError:
     return PeerError(f"rank {peer} died, or the connection to it was lost.", [peer])
-
-
-def _write_farewell(failure: PeerError | None) -> NDArray[np.uint8]:
-    ranks, words = (failure.ranks[:128], str(failure)) if failure else (None, "")
-    text = f"{json.dumps(ranks)}\n{words}".encode(errors="replace")[:_FAREWELL_BYTES]
-    return np.frombuffer(bytearray(text), np.uint8)
-
-
-def _read_farewell(text: NDArray[np.uint8]) -> PeerError | None:
-    first, _, words = text.tobytes().rstrip(b"\0").decode(errors="replace").partition("\n")
-    ranks = json.loads(first)
-    return None if ranks is None else PeerError(words, map(int, ranks))

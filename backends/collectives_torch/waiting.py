@@ -53,20 +53,26 @@ class Helpers:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._idle: list[None] = []  # a counter whose `append` and `pop` are atomic
         self._threads: list[threading.Thread] = []
+        self._lock, self._stopped = threading.RLock(), False
 
     def start(self, job: Callable[[], None]) -> None:
-        try:
-            self._idle.pop()
-        except IndexError:
-            thread = threading.Thread(target=self._serve, name="collectives-gloo", daemon=True)
-            thread.start()
-            self._threads.append(thread)
-        self._jobs.put(job)
+        with self._lock:
+            if self._stopped:  # it would stay in the queue, and keep gloo's sockets open
+                return
+            try:
+                self._idle.pop()
+            except IndexError:
+                thread = threading.Thread(target=self._serve, name="collectives-gloo", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+            self._jobs.put(job)
 
     def stop(self, patience: float) -> None:
         """A thread that wakes inside torch while Python exits aborts the process, so join them."""
         deadline = time.monotonic() + patience
-        self._jobs.put(None)
+        with self._lock:
+            self._stopped = True
+            self._jobs.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,37 +1,29 @@
 """The planner of calls on ranks: from the agreed headers to this rank's plan."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from operator import itemgetter
 
-import numpy as np
-
-from collectives.core.call import Call, Leaf, needs_cast, row_of, why_raw
-from collectives.core.dtypes import Array, Kind, kind_of
+from collectives.core.call import Call, Leaf, row_of
 from collectives.core.errors import RouteError
 from collectives.core.numbers import PYTHON, stays_in_python
-from collectives.core.reductions import ROUNDING
 from collectives.core.rules import numbers_beside_tensors, piece_shape, split_sizes
 from collectives.core.specs import Device, Tensor, TensorSpec, Tree
-from collectives.engines.host.engine import host_bytes
-from collectives.engines.host.staging import Allocation, Out, Reader
-from collectives.groups.algorithms.eager import EagerProtocol
-from collectives.groups.algorithms.select import Algorithm, streamed
+from collectives.engines.host.staging import Out
 from collectives.groups.communicator import Communicator
 from collectives.groups.gradients import RankGradients
 from collectives.groups.handshake.compare import Agreement
 from collectives.groups.handshake.descriptions import Description
 from collectives.groups.handshake.protocol import RankPlan
-from collectives.groups.on_devices import DeviceRoutes, on_link, summary
+from collectives.groups.on_devices import DeviceRoutes
+from collectives.groups.on_host import HostRoute, tensors_at
 from collectives.groups.results import Results
 from collectives.plugins.engine import Declined
 from collectives.plugins.registry import registry
-from collectives.plugins.transport import Link, LinkRunner
+from collectives.plugins.transport import LinkRunner
 from collectives.runtime.invocation import Invocation
-from collectives.runtime.outputs import OutputLayout, result_checks
+from collectives.runtime.outputs import result_checks
 from collectives.runtime.plan import (
     Check,
     Explanation,
@@ -65,11 +57,7 @@ def plan_call(
     # Python numbers travel in the handshake, and all other leaves as the payload.
     numbers = [index for index, leaf in enumerate(whole.leaves) if stays_in_python(leaf)]
     payload = sorted(set(range(len(whole.leaves))) - set(numbers))
-    refusal = None
-    if description.algorithm != "auto":
-        refusal = f"the algorithm '{description.algorithm}' was asked for"
-    elif wanted == "emulated" or not may_be_native:
-        refusal = "another rank declined"
+    refusal = _why_not_native(description.algorithm, wanted, may_be_native)
     off_host = [] if refusal else [i for i in payload if _is_off_host(whole.leaves[i])]
     devices = DeviceRoutes(link, transport, backends, whole, off_host)
     on_devices = [index for route in devices.routes for index in route.leaves]
@@ -79,44 +67,20 @@ def plan_call(
     reads, kept = ([own[index] for index in part if own] for part in (on_host, on_devices))
     writes = [results.places[index] for index in on_host if targets]
     instructions = Instructions(backends, len(reads + kept), outputs.targets)
-    planned, names = RankPlan(None, spans[rank].start), []
-    read: Callable[[Invocation], Sequence[Tensor]] = partial(_tensors_at, reads)
     refusal = refusal or "; ".join(dict.fromkeys(devices.declined.values()))
     refusal = refusal or "some leaves stay on devices" * bool(on_devices)
-    sources, host_targets = (
-        [invocation.specs[i] for i in reads],
-        [outputs.targets[i] for i in writes],
-    )
-    native = Declined(refusal) if refusal else _ask_link(link, call, host_targets)
-    route, reason = _route(wanted, call, native, bool(on_devices))
+    host = HostRoute(link, call, results, reads, writes, refusal)
+    route, reason = _route(wanted, call, host.native, bool(on_devices))
+    planned = RankPlan(None, spans[rank].start)
     if on_host or not (numbers or on_devices):
-        crossing = 0
-        if isinstance(native, Declined):
-            eager, crossing = EagerProtocol(call, rank, spans), host_bytes(sources + host_targets)
-            algorithm: Algorithm
-            if eager.fits and (description.algorithm in ("auto", "eager") or not on_host):
-                name, algorithm = "eager", eager.run
-                pack = None if invocation.options.explain else eager.pack
-                planned = RankPlan(None, eager.end, pack)
-            else:
-                name, algorithm = streamed(link, call, description.algorithm)
-            move = partial(_through_host, Allocation(backends, host_targets), algorithm)
-            # The eager protocol copies its payload before anything is written.
-            read = _Staging(results, call, rank, sources, reads, name == "eager").read
-        else:
-            name, move = transport, partial(on_link, native, len(writes))
-            planned = planned._replace(routes=b"host")
-        names.append(name)
-        step = Step(whole.operation, transport, f"{name}, {summary(call.leaves)}", crossing)
-        slots = instructions.sources[: len(reads)], [instructions.results[i] for i in writes]
-        instructions.add(step, move, *slots)
-        if crossing and wanted == "auto" and not invocation.options.explain:
-            communicator.note_staging(whole.operation, crossing, reason)
+        planned = host.write(instructions, invocation, transport, description.algorithm, spans)
+        if host.staged_bytes and wanted == "auto" and not invocation.options.explain:
+            communicator.note_staging(whole.operation, host.staged_bytes, reason)
+    read = host.read
     if on_devices:
         given = zip(instructions.sources[len(reads) :], (invocation.specs[i] for i in kept))
         got = zip((instructions.results[place] for place in results.places), targets)
         devices.write(instructions, dict(zip(on_devices, given)), dict(enumerate(got)))
-        names += [route.algorithm for route in devices.routes]
         routes = repr([route[:2] for route in devices.routes]).encode()
         planned, read = planned._replace(routes=planned.routes + routes), partial(_then, read, kept)
     if numbers:
@@ -126,10 +90,7 @@ def plan_call(
             step, _numbers(results, places), (), [instructions.results[i] for i in places]
         )
 
-    checks: list[Check] = [*result_checks(backends, outputs.targets)]
-    yielding = numbers_beside_tensors(agreement.request, whole)
-    if ours := [(own[i], to) for i, source, to in yielding if agreement.senders[source] == rank]:
-        checks.append(partial(check_numbers, ours))
+    checks = _checks(agreement, whole, results, own, rank)
     backward = None
     if agreement.differentiable and results.places and invocation.options.recorded is None:
         gradients = RankGradients(communicator, agreement, results, invocation, description.gives)
@@ -137,7 +98,8 @@ def plan_call(
     owners = {device.backend for leaf in set(whole.leaves) for device in leaf.devices}
     owners.discard(PYTHON.backend)
     how = owners.pop() if len(owners) == 1 else None, transport, reason, instructions.steps
-    name = "+".join(dict.fromkeys(names)) or "eager"
+    names = [host.algorithm, *(route.algorithm for route in devices.routes)]
+    name = "+".join(dict.fromkeys(filter(None, names))) or "eager"
     explanation = Explanation(whole.operation, route, *how, name)
     passed = sum(spec.nbytes for spec in outputs.sources)
     received = sum(_received(whole, leaf, rank) for leaf in whole.leaves) if results.places else 0
@@ -145,6 +107,23 @@ def plan_call(
         instructions.joined(), outputs, explanation, backward, checks, read, passed, received
     )
     return planned._replace(plan=plan, sizes=partial(_sizes, whole, rank, results))
+
+
+def _why_not_native(algorithm: str, route: str, may_be_native: bool) -> str:
+    if algorithm != "auto":
+        return f"the algorithm '{algorithm}' was asked for"
+    return "another rank declined" if route == "emulated" or not may_be_native else ""
+
+
+def _checks(
+    agreement: Agreement, call: Call, results: Results, own: Sequence[int], rank: int
+) -> list[Check]:
+    """What each run looks at: this rank's results, and its numbers that stand beside tensors."""
+    checks: list[Check] = [*result_checks(results.layout.backends, results.layout.targets)]
+    yielding = numbers_beside_tensors(agreement.request, call)
+    if ours := [(own[i], to) for i, source, to in yielding if agreement.senders[source] == rank]:
+        checks.append(partial(check_numbers, ours))
+    return checks
 
 
 def _results(
@@ -191,22 +170,6 @@ def _is_off_host(leaf: Leaf) -> bool:
     return not all(spec.device.on_host for spec in leaf.sources)
 
 
-def _ask_link(link: Link, call: Call, targets: Sequence[TensorSpec]) -> LinkRunner | Declined:
-    """For leaves that start in host memory, which go by the link's own collective all or none."""
-    if not call.leaves or call.weighted:
-        return Declined("the call has weights, or no tensors")
-    for leaf in set(call.leaves):
-        if PYTHON in leaf.devices or needs_cast(leaf) or why_raw(leaf):
-            return Declined("the call needs a cast, or has a dtype that only the host moves")
-        inexact = kind_of(leaf.dtype) in (Kind.FLOAT, Kind.COMPLEX) and leaf.op in ROUNDING
-        if inexact and call.deterministic:
-            return Declined("deterministic=True was passed")
-    for leaf, target in zip(call.leaves, targets):
-        if str(leaf.targets[call.receivers.index(link.rank)].device) != str(target.device):
-            return Declined("a result lands on another device")
-    return link.prepare(call)
-
-
 def _route(
     wanted: str, call: Call, native: LinkRunner | Declined, some_on_devices: bool
 ) -> tuple[str, str]:
@@ -228,73 +191,10 @@ def _route(
     return "emulated", reason
 
 
-class _Staging:
-    """Reads the tensors at `reads` as host arrays, and takes the short path for a dense `out`."""
-
-    def __init__(
-        self,
-        results: Results,
-        call: Call,
-        rank: int,
-        specs: list[TensorSpec],
-        reads: list[int],
-        copied: bool,
-    ) -> None:
-        dtypes = [leaf.dtype for leaf in call.leaves]
-        self._read = Reader(results.layout.backends, list(zip(specs, dtypes))).read
-        self._reads, self._copied = reads, copied
-        self._dense: OutputLayout | None = results.layout if results.one_out and dtypes else None
-        uncast = [spec.dtype for spec in specs] == dtypes
-        self._in_place = uncast and (copied or bool(results.layout.overwrites))
-        self._own_part = None  # its offset in a gathered result, where FSDP keeps its input
-        if uncast and self._dense and call.operation == "all_gather" and not call.leaf.concat_dim:
-            self._own_part = (
-                sum(spec.size for spec in call.leaf.sources[:rank]) * dtypes[0].itemsize
-            )
-
-    def read(self, invocation: Invocation) -> list[Array]:
-        out, tensors = invocation.out, invocation.tensors
-        view = self._dense.dense_view(out) if self._dense else None
-        if view is not None and self._in_place and out is tensors[0]:
-            invocation.view = view
-            return [view]
-        arrays = self._read(list(map(tensors.__getitem__, self._reads)))
-        if view is not None and (
-            self._copied
-            or not (arrays and np.may_share_memory(view, arrays[0]))
-            or (arrays[0].flags.c_contiguous and _offset(arrays[0], view) == self._own_part)
-        ):
-            invocation.view = view
-        return arrays
-
-
-def _offset(part: Array, whole: Array) -> int:
-    return part.ctypes.data - whole.ctypes.data
-
-
-def _through_host(
-    allocation: Allocation,
-    algorithm: Algorithm,
-    sources: Sequence[Array],
-    out: Out,
-    invocation: Invocation,
-) -> list[Tensor]:
-    if invocation.view is not None:
-        algorithm(sources, [invocation.view], invocation)
-        return []
-    slots = allocation.slots(out)
-    algorithm(sources, list(map(itemgetter(0), slots)), invocation)
-    return list(map(operator.call, map(itemgetter(1), slots)))
-
-
-def _tensors_at(places: list[int], invocation: Invocation) -> list[Tensor]:
-    return [invocation.tensors[place] for place in places]
-
-
 def _then(
     read: Callable[[Invocation], Sequence[Tensor]], places: list[int], invocation: Invocation
 ) -> list[Tensor]:
-    return [*read(invocation), *_tensors_at(places, invocation)]
+    return [*read(invocation), *tensors_at(places, invocation)]
 
 
 def _numbers(results: Results, places: list[int]) -> Run:

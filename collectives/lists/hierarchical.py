@@ -18,19 +18,19 @@ from collectives.engines.host.engine import delivery, host_bytes, program_for
 from collectives.engines.host.pool import array_maker
 from collectives.engines.host.staging import Out, Reader, cast
 from collectives.lists.choosing import Choice, Chooser
-from collectives.lists.steps import StepWriter, Wire, all_reads, all_writes, summary
+from collectives.lists.steps import StepWriter, Task, all_reads, all_writes, summary
 from collectives.plugins.local import Local
 from collectives.runtime.invocation import Invocation
 from collectives.runtime.plan import Step
 
-Island = tuple[int, ...]
+Clique = tuple[int, ...]  # the positions of members that share a backend and a kind of device
 
 
 class Levels(NamedTuple):
     """Positions among a leaf's sources that reduce first, and among its targets that fan out."""
 
-    reducing: tuple[Island, ...]
-    fanning: tuple[Island, ...]
+    reducing: tuple[Clique, ...]
+    fanning: tuple[Clique, ...]
     uploads: tuple[int, ...]  # the targets that get their result from the host
 
 
@@ -43,8 +43,8 @@ def find_levels(chooser: Chooser, call: Call, leaf: Leaf) -> Levels | None:
     def accepted(part: Call) -> bool:
         return isinstance(chooser.native(part, part.leaf), Choice)
 
-    def can_reduce(island: Island) -> bool:
-        sources = [leaf.sources[member] for member in island]
+    def can_reduce(clique: Clique) -> bool:
+        sources = [leaf.sources[member] for member in clique]
         if sum(source.dtype.itemsize for source in sources) < _wide(leaf).itemsize:
             return False  # their partial result is larger than they are
         if _needs_preparing(call, leaf):
@@ -54,33 +54,33 @@ def find_levels(chooser: Chooser, call: Call, leaf: Leaf) -> Levels | None:
                 local and all(map(local.computes, dtypes)) and all(map(local.handles, sources))
             ):
                 return False
-        return accepted(_reduction(leaf, island))
+        return accepted(_reduction(leaf, clique))
 
     # The exact sum under a mean of integers may not fit in any dtype that a device has.
     folds = leaf.op and not (leaf.op is ReduceOp.MEAN and kind_of(leaf.dtype) is Kind.INT)
-    reducing = [island for island in _islands(leaf.sources) if len(island) > 1] if folds else []
+    reducing = [clique for clique in _cliques(leaf.sources) if len(clique) > 1] if folds else []
     fanning = [
-        island
-        for island in (() if row.splits or row.senders == "neighbour" else _islands(leaf.targets))
-        if (len(island) > 1 or _beside_source(call, leaf, island))
-        and accepted(_fan_out(call, leaf, island))
+        clique
+        for clique in (() if row.splits or row.senders == "neighbour" else _cliques(leaf.targets))
+        if (len(clique) > 1 or _beside_source(call, leaf, clique))
+        and accepted(_fan_out(call, leaf, clique))
     ]
     fanned = {
         position
-        for island in fanning
-        for position in (island if _beside_source(call, leaf, island) else island[1:])
+        for clique in fanning
+        for position in (clique if _beside_source(call, leaf, clique) else clique[1:])
     }
     uploads = tuple(position for position in range(len(leaf.targets)) if position not in fanned)
     levels = Levels(tuple(filter(can_reduce, reducing)), tuple(fanning), uploads)
     return levels if levels.reducing or levels.fanning else None
 
 
-def _islands(specs: Sequence[TensorSpec]) -> list[Island]:
-    islands: dict[tuple[str, str | None], list[int]] = {}
+def _cliques(specs: Sequence[TensorSpec]) -> list[Clique]:
+    cliques: dict[tuple[str, str | None], list[int]] = {}
     for position, spec in enumerate(specs):
         if not spec.device.on_host:
-            islands.setdefault((spec.device.backend, spec.device.kind), []).append(position)
-    return list(map(tuple, islands.values()))
+            cliques.setdefault((spec.device.backend, spec.device.kind), []).append(position)
+    return list(map(tuple, cliques.values()))
 
 
 def _wide(leaf: Leaf) -> DType:
@@ -92,22 +92,22 @@ def _needs_preparing(call: Call, leaf: Leaf) -> bool:
     return _wide(leaf) != leaf.dtype or call.weighted or needs_cast(leaf)
 
 
-def _reduction(leaf: Leaf, island: Island) -> Call:
-    sources = tuple(leaf.sources[member]._replace(dtype=_wide(leaf)) for member in island)
+def _reduction(leaf: Leaf, clique: Clique) -> Call:
+    sources = tuple(leaf.sources[member]._replace(dtype=_wide(leaf)) for member in clique)
     op = ReduceOp.SUM if leaf.op is ReduceOp.MEAN else leaf.op
-    return Call("reduce", (Leaf(sources, sources[:1], _wide(leaf), op),), len(island))
+    return Call("reduce", (Leaf(sources, sources[:1], _wide(leaf), op),), len(clique))
 
 
-def _beside_source(call: Call, leaf: Leaf, island: Island) -> bool:
+def _beside_source(call: Call, leaf: Leaf, clique: Clique) -> bool:
     """Whether these targets of a broadcast can copy from its source, with no upload at all."""
     source = leaf.sources[0].device
-    same = source.backend == leaf.targets[island[0]].device.backend and not source.on_host
+    same = source.backend == leaf.targets[clique[0]].device.backend and not source.on_host
     return same and row_of(call).senders == "one" and not needs_cast(leaf)
 
 
-def _fan_out(call: Call, leaf: Leaf, island: Island) -> Call:
-    specs = [leaf.targets[position] for position in island]
-    source, *targets = [leaf.sources[0], *specs] if _beside_source(call, leaf, island) else specs
+def _fan_out(call: Call, leaf: Leaf, clique: Clique) -> Call:
+    specs = [leaf.targets[position] for position in clique]
+    source, *targets = [leaf.sources[0], *specs] if _beside_source(call, leaf, clique) else specs
     return Call("broadcast", (Leaf((source,), tuple(targets), leaf.dtype),), len(targets))
 
 
@@ -118,39 +118,41 @@ class Hierarchical:
         self._writer, self._call, self._levels = writer, call, levels
         self._plan, self._backends = writer.plan, writer.chooser.backends
 
-    def write(self, wires: Sequence[Wire]) -> None:
-        members = range(len(wires[0].leaf.sources))
+    def write(self, tasks: Sequence[Task]) -> None:
+        members = range(len(tasks[0].leaf.sources))
         # Each group of members becomes one array on the host.
-        reduced = {member for island in self._levels.reducing for member in island}
+        reduced = {member for clique in self._levels.reducing for member in clique}
         alone = [(member,) for member in members if member not in reduced]
         groups = sorted([*self._levels.reducing, *alone])
-        partials = [self._reduce(wires, group) for group in groups]
-        wholes = self._collect(wires, groups, list(zip(*partials)))
-        self._deliver(wires, wholes, self._levels.uploads)
-        for island in self._levels.fanning:
-            self._spread(wires, island)
+        partials = [self._reduce(tasks, group) for group in groups]
+        wholes = self._collect(tasks, groups, list(zip(*partials)))
+        self._deliver(tasks, wholes, self._levels.uploads)
+        for clique in self._levels.fanning:
+            self._spread(tasks, clique)
 
-    def _spread(self, wires: Sequence[Wire], island: Island) -> None:
+    def _spread(self, tasks: Sequence[Task], clique: Clique) -> None:
         parts = []
-        for leaf, reads, writes in wires:
-            slots = [writes[position] for position in island]
-            source, *targets = slots if island[0] in self._levels.uploads else [reads[0], *slots]
-            parts.append((_fan_out(self._call, leaf, island), [source], targets))
+        for leaf, reads, writes in tasks:
+            slots = [writes[position] for position in clique]
+            source, *targets = slots if clique[0] in self._levels.uploads else [reads[0], *slots]
+            parts.append((_fan_out(self._call, leaf, clique), [source], targets))
         self._natively(parts)
 
     def _natively(self, parts: Sequence[tuple[Call, Sequence[int], Sequence[int]]]) -> None:
         call = parts[0][0]
-        wires = [Wire(part.leaf, reads, writes) for part, reads, writes in parts]
+        tasks = [Task(part.leaf, reads, writes) for part, reads, writes in parts]
         chooser = self._writer.chooser
-        choices = {leaf: chooser.choose(call, leaf, "native") for leaf in {w.leaf for w in wires}}
-        self._writer.write(call, wires, choices)
+        choices = {
+            leaf: chooser.choose(call, leaf, "native") for leaf in {task.leaf for task in tasks}
+        }
+        self._writer.write(call, tasks, choices)
 
-    def _reduce(self, wires: Sequence[Wire], group: Island) -> list[tuple[TensorSpec, int]]:
+    def _reduce(self, tasks: Sequence[Task], group: Clique) -> list[tuple[TensorSpec, int]]:
         """For each leaf, the spec and the slot of this group's partial result."""
         if len(group) == 1:
-            return [(wire.leaf.sources[group[0]], wire.reads[group[0]]) for wire in wires]
+            return [(task.leaf.sources[group[0]], task.reads[group[0]]) for task in tasks]
         parts = []
-        for leaf, reads, _ in wires:
+        for leaf, reads, _ in tasks:
             slots: Sequence[int] = [reads[member] for member in group]
             local = self._backends[leaf.sources[group[0]].device.backend].local
             if local and _needs_preparing(self._call, leaf):
@@ -159,7 +161,7 @@ class Hierarchical:
         self._natively(parts)
         return [(part.leaf.targets[0], writes[0]) for part, _, writes in parts]
 
-    def _prepare(self, local: Local, leaf: Leaf, group: Island, reads: Sequence[int]) -> range:
+    def _prepare(self, local: Local, leaf: Leaf, group: Clique, reads: Sequence[int]) -> range:
         wide, times = _wide(leaf), local.compile(operator.mul)
 
         def prepare(tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
@@ -181,14 +183,14 @@ class Hierarchical:
 
     def _collect(
         self,
-        wires: Sequence[Wire],
-        groups: Sequence[Island],
+        tasks: Sequence[Task],
+        groups: Sequence[Clique],
         partials: Sequence[Sequence[tuple[TensorSpec, int]]],
     ) -> list[tuple[TensorSpec, int]]:
         """One step that leaves each leaf's whole result, not yet cut, in a host array."""
         call, merged = self._call, bool(self._levels.reducing)
         leaves, sources = [], []
-        for (leaf, _, _), parts in zip(wires, partials):
+        for (leaf, _, _), parts in zip(tasks, partials):
             specs = tuple(spec for spec, _ in parts)
             shape = specs[0].shape if leaf.op else leaf.targets[0].shape
             whole = TensorSpec(shape, _wide(leaf) if merged else leaf.dtype, PYTHON)
@@ -203,7 +205,7 @@ class Hierarchical:
         reader = Reader(self._backends, sources)
         makers = [array_maker(leaf.targets[0]) for leaf in leaves]
         wide = [leaf.dtype for leaf in leaves for _ in groups]
-        narrow = [wire.leaf.dtype for wire in wires]
+        narrow = [task.leaf.dtype for task in tasks]
 
         def collect(tensors: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Array]:
             weights = invocation.weights
@@ -214,21 +216,21 @@ class Hierarchical:
             return list(map(cast, wholes, narrow))
 
         reads = [slot for parts in partials for _, slot in parts]
-        writes = self._plan.slots(len(wires))
-        detail = summary([Wire(leaf, (), ()) for leaf in leaves]).replace(str(PYTHON), "the host")
+        writes = self._plan.slots(len(tasks))
+        detail = summary([Task(leaf, (), ()) for leaf in leaves]).replace(str(PYTHON), "the host")
         step = Step(action, "host", detail, host_bytes(spec for spec, _ in sources))
         self._plan.add(step, collect, reads, writes)
         specs = tuple(leaf.targets[0]._replace(dtype=dtype) for leaf, dtype in zip(leaves, narrow))
         return list(zip(specs, writes))
 
     def _deliver(
-        self, wires: Sequence[Wire], wholes: Sequence[tuple[TensorSpec, int]], to: Sequence[int]
+        self, tasks: Sequence[Task], wholes: Sequence[tuple[TensorSpec, int]], to: Sequence[int]
     ) -> None:
         parts = []
-        for (leaf, _, writes), (whole, slot) in zip(wires, wholes):
+        for (leaf, _, writes), (whole, slot) in zip(tasks, wholes):
             targets = tuple(leaf.targets[position] for position in to)
             part = Leaf((whole,), targets, leaf.dtype, None, leaf.split_dim, leaf.sizes[:1])
-            parts.append(Wire(part, [slot], [writes[position] for position in to]))
+            parts.append(Task(part, [slot], [writes[position] for position in to]))
         action = "scatter" if row_of(self._call).splits else "broadcast"
         call = Call(action, tuple(part.leaf for part in parts), len(to))
         crossing = host_bytes(spec for leaf in call.leaves for spec in leaf.targets)

@@ -20,7 +20,7 @@ from collectives.lists.gradients import ListGradients
 from collectives.lists.hierarchical import Hierarchical, Levels, find_levels
 from collectives.lists.padding import gathered
 from collectives.lists.replay import MOST_BYTES, list_kind
-from collectives.lists.steps import StepWriter, Wire, grouped
+from collectives.lists.steps import StepWriter, Task, grouped
 from collectives.plugins.registry import registry
 from collectives.runtime import replay
 from collectives.runtime.cache import BoundedCache
@@ -216,8 +216,8 @@ def _layout(call: Call, invocation: Invocation, flat: bool) -> OutputLayout:
 def _route(chooser: Chooser, call: Call, route: str, instructions: Instructions) -> Explanation:
     """Choose an engine for each leaf, add the instructions, and say what was chosen and why."""
     reads, writes = iter(instructions.sources), iter(instructions.results)
-    wires = [
-        Wire(leaf, [next(reads) for _ in leaf.sources], [next(writes) for _ in leaf.targets])
+    tasks = [
+        Task(leaf, [next(reads) for _ in leaf.sources], [next(writes) for _ in leaf.targets])
         for leaf in call.leaves
     ]
     choices = {leaf: chooser.choose(call, leaf, route) for leaf in dict.fromkeys(call.leaves)}
@@ -227,7 +227,7 @@ def _route(chooser: Chooser, call: Call, route: str, instructions: Instructions)
         return find_levels(chooser, call, leaf) if may_split else None
 
     writer = StepWriter(chooser, instructions)
-    groups = grouped(wires if call.receivers else (), levels_of)
+    groups = grouped(tasks if call.receivers else (), levels_of)
     writer.write(call, groups.pop(None, []), choices)
     for levels, its_wires in groups.items():
         assert levels is not None

@@ -22,7 +22,7 @@ from collectives.runtime.plan import Instructions, Run, Step
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Wire(NamedTuple):
+class Task(NamedTuple):
     """A leaf, with the slots that hold its sources and those that are to hold its targets."""
 
     leaf: Leaf
@@ -30,31 +30,31 @@ class Wire(NamedTuple):
     writes: Sequence[int]
 
 
-def all_reads(wires: Sequence[Wire]) -> list[int]:
-    return [slot for wire in wires for slot in wire.reads]
+def all_reads(tasks: Sequence[Task]) -> list[int]:
+    return [slot for task in tasks for slot in task.reads]
 
 
-def all_writes(wires: Sequence[Wire]) -> list[int]:
-    return [slot for wire in wires for slot in wire.writes]
+def all_writes(tasks: Sequence[Task]) -> list[int]:
+    return [slot for task in tasks for slot in task.writes]
 
 
-def grouped(wires: Iterable[Wire], key: Callable[[Leaf], Key]) -> dict[Key, list[Wire]]:
-    """The wires by `key`, which is worked out once for each distinct leaf."""
-    groups: dict[Key, list[Wire]] = {}
-    group_of: dict[Leaf, list[Wire]] = {}
-    for wire in wires:
-        if (group := group_of.get(wire.leaf)) is None:
-            group = group_of[wire.leaf] = groups.setdefault(key(wire.leaf), [])
-        group.append(wire)
+def grouped(tasks: Iterable[Task], key: Callable[[Leaf], Key]) -> dict[Key, list[Task]]:
+    """The tasks by `key`, which is worked out once for each distinct leaf."""
+    groups: dict[Key, list[Task]] = {}
+    group_of: dict[Leaf, list[Task]] = {}
+    for task in tasks:
+        if (group := group_of.get(task.leaf)) is None:
+            group = group_of[task.leaf] = groups.setdefault(key(task.leaf), [])
+        group.append(task)
     return groups
 
 
-def summary(wires: Sequence[Wire]) -> str:
-    leaf = wires[0].leaf
+def summary(tasks: Sequence[Task]) -> str:
+    leaf = tasks[0].leaf
     sources = dict.fromkeys(str(spec.device) for spec in leaf.sources)
     targets = dict.fromkeys(str(spec.device) for spec in leaf.targets)
-    if len(wires) > 1:
-        return f"{len(wires)} leaves"
+    if len(tasks) > 1:
+        return f"{len(tasks)} leaves"
     what = f"{leaf.op or ''} {leaf.dtype}{list(leaf.sources[0].shape)}".strip()
     if sources == targets:
         return f"{what} on {', '.join(sources)}"
@@ -67,20 +67,20 @@ class StepWriter:
     def __init__(self, chooser: Chooser, plan: Instructions) -> None:
         self.chooser, self.plan = chooser, plan
 
-    def write(self, call: Call, wires: Sequence[Wire], choices: Mapping[Leaf, Choice]) -> None:
+    def write(self, call: Call, tasks: Sequence[Task], choices: Mapping[Leaf, Choice]) -> None:
         def way(leaf: Leaf) -> tuple[Engine | None, str | None]:
             engine = choices[leaf].engine
             if engine is self.chooser.host:
                 return None if leaf.devices == (PYTHON,) and stays_in_python(leaf) else engine, None
             return engine, leaf.sources[0].device.backend
 
-        groups = grouped(wires, way)
+        groups = grouped(tasks, way)
         if numbers := groups.pop((None, None), None):  # first, since they may yet fail
             self._numbers(call, numbers)
         for (engine, backend), group in groups.items():
             assert engine is not None
             if backend is None:
-                host = self.chooser.host.prepare(narrowed(call, [wire.leaf for wire in group]))
+                host = self.chooser.host.prepare(narrowed(call, [task.leaf for task in group]))
                 self._engine(engine, host, call, group)
             else:
                 self._native(engine, self.chooser.backends[backend].local, call, group, choices)
@@ -90,60 +90,60 @@ class StepWriter:
         engine: Engine,
         local: Local | None,
         call: Call,
-        wires: Sequence[Wire],
+        tasks: Sequence[Task],
         choices: Mapping[Leaf, Choice],
     ) -> None:
-        runners = {wire.leaf: choices[wire.leaf].runner for wire in wires}
+        runners = {task.leaf: choices[task.leaf].runner for task in tasks}
         if local and "cast" not in engine.options:
             runners |= {after_cast(leaf): runner for leaf, runner in runners.items()}
-            wires = [self._cast(local, wire) if needs_cast(wire.leaf) else wire for wire in wires]
+            tasks = [self._cast(local, task) if needs_cast(task.leaf) else task for task in tasks]
 
-        alone: list[Wire] = []
-        if "trees" in engine.options and len(wires) > 1:
-            runner = engine.prepare(narrowed(call, [wire.leaf for wire in wires]))
+        alone: list[Task] = []
+        if "trees" in engine.options and len(tasks) > 1:
+            runner = engine.prepare(narrowed(call, [task.leaf for task in tasks]))
             if not isinstance(runner, Declined):
-                return self._engine(engine, runner, call, wires)
-        for bucket in in_buckets(wires, attrgetter("leaf"), local):
+                return self._engine(engine, runner, call, tasks)
+        for bucket in in_buckets(tasks, attrgetter("leaf"), local):
             if not (local and self._bucket(engine, local, call, bucket)):
                 alone += bucket
-        for wire in alone:
-            self._engine(engine, runners[wire.leaf], call, [wire])  # type: ignore[arg-type]
+        for task in alone:
+            self._engine(engine, runners[task.leaf], call, [task])  # type: ignore[arg-type]
         return None
 
-    def _engine(self, engine: Engine, runner: Runner, call: Call, wires: Sequence[Wire]) -> None:
+    def _engine(self, engine: Engine, runner: Runner, call: Call, tasks: Sequence[Task]) -> None:
         crossing = 0
         if engine is self.chooser.host:
-            crossing = sum(host_bytes(wire.leaf.sources + wire.leaf.targets) for wire in wires)
+            crossing = sum(host_bytes(task.leaf.sources + task.leaf.targets) for task in tasks)
         elif isinstance(engine, DeviceEngine):
-            crossing = sum(bytes_to_and_from_host(call, wire.leaf) for wire in wires)
-        writes, weighted = all_writes(wires), narrowed(call, [w.leaf for w in wires]).weighted
-        step = Step(call.operation, engine.name, summary(wires), crossing)
+            crossing = sum(bytes_to_and_from_host(call, task.leaf) for task in tasks)
+        writes, weighted = all_writes(tasks), narrowed(call, [task.leaf for task in tasks]).weighted
+        step = Step(call.operation, engine.name, summary(tasks), crossing)
         self.plan.add(
-            step, _on_engine(engine, runner, weighted, len(writes)), all_reads(wires), writes
+            step, _on_engine(engine, runner, weighted, len(writes)), all_reads(tasks), writes
         )
 
-    def _cast(self, local: Local, wire: Wire) -> Wire:
-        dtype, slots = wire.leaf.dtype, self.plan.slots(len(wire.reads))
+    def _cast(self, local: Local, task: Task) -> Task:
+        dtype, slots = task.leaf.dtype, self.plan.slots(len(task.reads))
         step = Step("cast", "device", f"to {dtype}")
         self.plan.add(
-            step, lambda tensors, *_: [local.cast(x, dtype) for x in tensors], wire.reads, slots
+            step, lambda tensors, *_: [local.cast(x, dtype) for x in tensors], task.reads, slots
         )
-        return Wire(after_cast(wire.leaf), slots, wire.writes)
+        return Task(after_cast(task.leaf), slots, task.writes)
 
-    def _bucket(self, engine: Engine, local: Local, call: Call, wires: Sequence[Wire]) -> bool:
-        if len(wires) < 2:
+    def _bucket(self, engine: Engine, local: Local, call: Call, tasks: Sequence[Task]) -> bool:
+        if len(tasks) < 2:
             return False
-        bucket = Bucket(local, call, [wire.leaf for wire in wires])
+        bucket = Bucket(local, call, [task.leaf for task in tasks])
         leaf = bucket.call.leaf
         runner = self.chooser.offer(engine, call, leaf)
         if isinstance(runner, Declined):
             return False
-        packed = Wire(leaf, self.plan.slots(len(leaf.sources)), self.plan.slots(len(leaf.targets)))
-        detail = summary(wires)
+        packed = Task(leaf, self.plan.slots(len(leaf.sources)), self.plan.slots(len(leaf.targets)))
+        detail = summary(tasks)
         self.plan.add(
             Step("pack", "device", detail),
             lambda tensors, *_: bucket.pack(tensors),
-            all_reads(wires),
+            all_reads(tasks),
             packed.reads,
         )
         self._engine(engine, runner, call, [packed])
@@ -151,12 +151,12 @@ class StepWriter:
             Step("unpack", "device", detail),
             lambda tensors, *_: bucket.unpack(tensors),
             packed.writes,
-            all_writes(wires),
+            all_writes(tasks),
         )
         return True
 
-    def _numbers(self, call: Call, wires: Sequence[Wire]) -> None:
-        leaves, width = [wire.leaf for wire in wires], len(wires[0].reads)
+    def _numbers(self, call: Call, tasks: Sequence[Task]) -> None:
+        leaves, width = [task.leaf for task in tasks], len(tasks[0].reads)
         senders = [call.senders_to(receiver)[0] for receiver in call.receivers]
 
         def run(values: Sequence[Tensor], out: Out, invocation: Invocation) -> list[Tensor]:
@@ -172,8 +172,8 @@ class StepWriter:
                 results += its * (len(senders) // len(distinct))
             return results
 
-        step = Step(call.operation, "host", summary(wires))
-        self.plan.add(step, run, all_reads(wires), all_writes(wires))
+        step = Step(call.operation, "host", summary(tasks))
+        self.plan.add(step, run, all_reads(tasks), all_writes(tasks))
 
 
 def _on_engine(engine: Engine, runner: Runner, weighted: bool, count: int) -> Run:

@@ -1,5 +1,6 @@
 """`Transport`, a way to link ranks, and `Link`, one rank's end of a group on it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -199,6 +200,19 @@ class Link(ABC):
         error = PeerError(f"{named(ranks)} left the group without making this call.", ranks)
         error._kind = "left"
         return error
+
+    @staticmethod
+    def write_goodbye(failure: PeerError | None, most: int) -> bytes:
+        """What `close` tells the peers, in at most `most` bytes. That must be 1,024 or more."""
+        ranks, words = (failure.ranks[:128], str(failure)) if failure else (None, "")
+        return f"{json.dumps(ranks)}\n{words}".encode(errors="replace")[:most]
+
+    @staticmethod
+    def read_goodbye(goodbye: bytes) -> PeerError | None:
+        """The failure that a peer gave `write_goodbye`. Zeros may follow its bytes."""
+        first, _, words = goodbye.rstrip(b"\0").decode(errors="replace").partition("\n")
+        ranks = json.loads(first)
+        return None if ranks is None else PeerError(words, map(int, ranks))
 
     @cached_property
     def _frames(self) -> list[Array]:

@@ -124,14 +124,9 @@ def test_a_call_that_is_interrupted_in_mid_payload_never_writes_out_again(on_mpi
 
 def test_a_call_that_another_thread_cuts_off_on_gloo_ends_after_the_last_write(on_gloo):
     def receive(rank):
-        from collectives_torch import gloo
-
-        link, write, out = (
-            state.world._communicator.link,
-            gloo._write_farewell,
-            np.zeros(LARGE, np.uint8),
-        )
-        gloo._write_farewell = lambda failure: time.sleep(1) or write(failure)
+        link, out = state.world._communicator.link, np.zeros(LARGE, np.uint8)
+        write = link.write_goodbye
+        link.write_goodbye = lambda *arguments: time.sleep(1) or write(*arguments)
         closer = threading.Timer(0.1, link.close)
         closer.start()
         with pytest.raises(PeerError):
@@ -162,7 +157,7 @@ def test_a_forked_child_can_neither_use_nor_close_its_parents_group(joined):
             finally:
                 os._exit(status)
         status = os.waitpid(child, 0)[1]
-        time.sleep(0.1 * rank)  # so that rank 0 listens for farewells
+        time.sleep(0.1 * rank)  # so that rank 0 listens for goodbyes
         return status, state.world.all_reduce(rank + 1)
 
     assert joined(2).run(work) == [(0, 3)] * 2

@@ -19,6 +19,7 @@ def run_blocks(page):
             scope.update(session.globs)
         else:
             exec(compile("\n" * line + source, str(page), "exec"), scope)
+    return scope
 
 
 if __name__ == "__main__":

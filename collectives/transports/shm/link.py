@@ -7,12 +7,12 @@ in `native/pair.h`.) Messages go through a ring of boxes for each pair of ranks.
 """
 
 import hashlib
-import json
 import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import _collectives_kernel as kernel
@@ -23,7 +23,7 @@ from collectives.core.errors import PeerError
 from collectives.core.reductions import ReduceOp
 from collectives.plugins.transport import Link, Parcels, SideChannel, named
 from collectives.transports.shm.neighbours import MailboxChannel, Neighbours
-from collectives.transports.shm.segment import ALARM, ARRIVALS, EPITAPH_BYTES, Segment, create
+from collectives.transports.shm.segment import ALARM, ARRIVALS, GOODBYE_BYTES, Segment, create
 from collectives.transports.wire import (
     FoldsPairs,
     HasMailboxes,
@@ -164,9 +164,9 @@ class SharedLink(Link, FoldsPairs, HasRounds, HasMailboxes):
             return
         self._let_go()
         if failure:
-            epitaph = json.dumps([time.monotonic(), failure.ranks]) + "\n" + str(failure)
-            text = epitaph.encode(errors="replace")[:EPITAPH_BYTES]
-            segment.epitaphs[self.rank].data[: len(text)] = text
+            when = b"%r " % time.monotonic()
+            text = when + self.write_goodbye(failure, GOODBYE_BYTES - len(when))
+            segment.goodbyes[self.rank].data[: len(text)] = text
         segment.counters.add(self._layout.closed(self.rank), 1)
         if failure:
             segment.counters.add(ALARM, 1)
@@ -213,21 +213,20 @@ class SharedLink(Link, FoldsPairs, HasRounds, HasMailboxes):
         # Looked at first, because a rank that closes does so before its process ends.
         gone = [rank for rank in involved if neighbours.gone(self._world[rank])]
         closed = [rank for rank in range(self.size) if counters.load(self._layout.closed(rank))]
-        epitaphs = [_read_epitaph(segment, rank) for rank in closed if segment.epitaphs[rank][0]]
-        if epitaphs:
-            raise min(epitaphs, key=lambda epitaph: epitaph[0])[1]
+        goodbyes = [_read_goodbye(segment, rank) for rank in closed if segment.goodbyes[rank][0]]
+        if goodbyes:
+            raise min(goodbyes, key=itemgetter(0))[1]
         if dead := [rank for rank in gone if rank not in closed]:
             raise PeerError(f"{named(dead)} died, or exited without closing the group.", dead)
         if left := [rank for rank in absent if rank in closed]:
             raise self.departed(left)
 
 
-def _read_epitaph(segment: Segment, rank: int) -> tuple[float, PeerError]:
-    text = segment.epitaphs[rank].tobytes().rstrip(b"\0").decode(errors="replace")
-    facts, _, message = text.partition("\n")
+def _read_goodbye(segment: Segment, rank: int) -> tuple[float, PeerError]:
+    """When a rank closed the group, and with which failure."""
+    when, _, text = segment.goodbyes[rank].tobytes().partition(b" ")
     with reading(rank):
-        when, ranks = json.loads(facts)
-        return float(when), PeerError(message, map(int, ranks))
+        return float(when), Link.read_goodbye(text) or Link.departed([rank])
 
 
 def _disown() -> None:

@@ -16,7 +16,7 @@ from collectives.transports.shm.neighbours import TOO_MANY_FILES
 from collectives.transports.wire import Mailboxes, aligned
 
 ALARM, ARRIVALS = native.ALARM, native.ARRIVALS
-EPITAPH_BYTES = 4096  # with room for a hang report
+GOODBYE_BYTES = 4096  # with room for a hang report
 # Linux's numbers. conda's Pythons are built for an old glibc, and lack these and `os.memfd_create`.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1034, 2, 4
@@ -27,7 +27,7 @@ _SLOT_BYTES = 1 << 20  # Python drives most rounds, so they had better be few
 
 
 class Layout:
-    """Counters, then for each rank an epitaph, two slots, and a ring of boxes for each peer."""
+    """Counters, then for each rank a goodbye, two slots, and a ring of boxes for each peer."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -39,7 +39,7 @@ class Layout:
         self.box_count = ring // self.box
         self.start = aligned(self.counters * native.STRIDE, mmap.PAGESIZE)
         own = (
-            EPITAPH_BYTES
+            GOODBYE_BYTES
             + 2 * (self.directory + self.slot)
             + (size - 1) * self.box_count * self.box
         )
@@ -103,8 +103,8 @@ class Segment:
             os.close(descriptor)
         self.counters = native.Counters(memory, layout.counters, rank, size)
         areas = np.frombuffer(memory, np.uint8)[layout.start :].reshape(size, layout.stride)
-        lengths = [EPITAPH_BYTES, *[layout.directory, layout.slot] * 2]
-        self.epitaphs, *halves, self._boxes = np.split(areas, np.cumsum(lengths), axis=1)
+        lengths = [GOODBYE_BYTES, *[layout.directory, layout.slot] * 2]
+        self.goodbyes, *halves, self._boxes = np.split(areas, np.cumsum(lengths), axis=1)
         # Rounds take turns between two of each, so that one is filled while the other is read.
         self.directories = [[row.data.cast("I") for row in half] for half in halves[::2]]
         self.slots: list[list[Array]] = [list(half) for half in halves[1::2]]

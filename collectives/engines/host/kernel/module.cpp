@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "interpreter.h"
+#include "narrow.h"
 #include "threads.h"
 #include "transfer.h"
 #include "variants.h"
@@ -185,6 +186,24 @@ void run(const nb::list& exchanges, const nb::list& sources, const nb::list& tar
   batch.run(loops, threads);
 }
 
+// Casts one float32 array into a dense bfloat16 one that is apart from it. Returns false, and
+// writes nothing, unless the source is dense or a matrix with dense rows.
+bool narrow(const nb::list& source, const nb::list& target) {
+  const Buffers sources(source, false), targets(target, true);
+  require(sources.size() == 1 && targets.size() == 1, "a cast takes one array a side");
+  const Py_buffer &from = sources[0], &to = targets[0];
+  require(from.itemsize == 4 && to.itemsize == 2 && from.len == 2 * to.len, "the arrays differ");
+  const bool dense = PyBuffer_IsContiguous(&from, 'C');
+  if (!PyBuffer_IsContiguous(&to, 'C') || !(dense || (from.ndim == 2 && from.strides[1] == 4)))
+    return false;
+  if (to.len == 0) return true;
+  const std::ptrdiff_t rows = dense ? 1 : from.shape[0];
+  WithoutGil released;
+  narrow_rows(static_cast<char*>(to.buf), static_cast<const char*>(from.buf),
+              dense ? 0 : from.strides[0], rows, to.len / 2 / rows);
+  return true;
+}
+
 }  // namespace
 }  // namespace collectives
 
@@ -222,6 +241,7 @@ NB_MODULE(_collectives_kernel, m) {
                     std::vector<Extents>, std::vector<Route>>(),
            "itemsize"_a, "fold"_a.none(), "sources"_a, "targets"_a, "transfers"_a);
   m.def("run", run);
+  m.def("narrow", narrow);
 
   // So that the package's other modules share these helpers.
   m.attr("run_on_threads") = nb::capsule(reinterpret_cast<void*>(&run_on_threads));
