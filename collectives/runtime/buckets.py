@@ -140,8 +140,8 @@ def _bucket_key(local: Local | None, leaf: Leaf) -> Hashable:
 class Bucket:
     """Leaves of the same devices, packed into one tensor for each member by the backend's copies.
 
-    Several dtypes, which only a move may have, are packed as bytes. List the widest dtypes first, which
-    keeps every piece aligned. What one member gives another is a segment of the bucket.
+    Several dtypes, which only a move may have, are packed as bytes. List the widest dtypes first,
+    which keeps every piece aligned. What one member gives another is a segment of the bucket.
     """
 
     def __init__(self, local: Local, call: Call, leaves: Sequence[Leaf]) -> None:
