@@ -160,9 +160,8 @@ class AxisGroup:
 
     def replicate(self, x: Any) -> Any:
         """As `Group.replicate`."""
-        if varies(
-            self.rank, self._axis
-        ):  # `shard_map` sums the gradients of what it knows to be the same
+        # `shard_map` itself sums the gradients of what it knows to be the same everywhere.
+        if varies(self.rank, self._axis):
             return x
         return _with_backward(x, lambda gradients: self.all_reduce(gradients, grad="replicated"))
 
