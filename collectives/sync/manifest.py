@@ -61,22 +61,16 @@ class Holdings:
             )
 
     def _entry(self, leaf: Tensor) -> object:
-        if (held := self._held(leaf)) is None:
-            return None
+        if (held := shards_of(leaf)) is None:
+            if isinstance(leaf, ShardedTensor):  # on a mesh of other ranks
+                return None
+            shape, dtype, *_ = registry.describe(leaf)
+            held = HeldShards(shape, dtype, [((0,) * len(shape), leaf)])
         if len(held.shape) > MOST_DIMS:
             raise UnsupportedError(f"it has more than {MOST_DIMS} dims. Reshape it.")
         parts = [part for start, tensor in held.parts if (part := self._part(start, tensor))]
         is_number = bool(parts) and self.shards[parts[0][0]].spec.device is PYTHON
         return "tensor", held.shape, as_dtype(held.dtype).name, is_number, parts
-
-    def _held(self, leaf: Tensor) -> HeldShards | None:
-        if isinstance(leaf, ShardedTensor):
-            return _of_sharded(leaf)
-        owners = (each for each in self._backends.values() if each.owns(leaf))
-        if held := next(filter(None, (each.shards(leaf) for each in owners)), None):
-            return held
-        shape, dtype, *_ = registry.describe(leaf)
-        return HeldShards(shape, dtype, [((0,) * len(shape), leaf)])
 
     def _part(
         self, start: Shape, tensor: Tensor
@@ -104,7 +98,11 @@ def device_kind(spec: TensorSpec) -> str | None:
     return None if spec.device.on_host else f"{spec.device.backend}:{spec.device.kind}"
 
 
-def _of_sharded(x: ShardedTensor) -> HeldShards | None:
+def shards_of(x: Tensor) -> HeldShards | None:
+    """What this rank holds of a sharded tensor of any framework; None for a plain one."""
+    if not isinstance(x, ShardedTensor):
+        owners = (each for each in registry.catalog.backends.values() if each.owns(x))
+        return next(filter(None, (each.shards(x) for each in owners)), None)
     if any(isinstance(each, Partial) and n > 1 for each, n in zip(x.placements, x.mesh.shape)):
         raise UnsupportedError(
             "it is Partial, so no rank holds its values. Redistribute that axis to R first."

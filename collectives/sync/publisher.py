@@ -174,7 +174,8 @@ class Publisher:
         deadline = time.monotonic() + (self._timeout or math.inf)
 
         def note() -> list[int]:
-            wanted = parse_int(count, "count")
+            if (wanted := parse_int(count, "count")) > MOST_SUBSCRIBERS:
+                raise ArgumentError(f"count is {wanted:,}, past the limit of {MOST_SUBSCRIBERS:,}.")
             with self._news:
                 if len(self._live()) < wanted:
                     self._news.wait(_POLL_SECONDS)

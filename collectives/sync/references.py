@@ -11,7 +11,8 @@ import numpy as np
 from collectives.core.dtypes import DType, Kind, as_dtype, kind_of
 from collectives.core.errors import ArgumentError, MismatchError, OutOfRangeError, UnsupportedError
 from collectives.core.request import parse_int
-from collectives.core.specs import Shape
+from collectives.core.specs import Shape, Tree
+from collectives.runtime.trees import flatten
 from collectives.sync.blocks import Axis, Block, Window, clip, divide
 from collectives.sync.manifest import MOST_DIMS, Source
 
@@ -142,6 +143,16 @@ class Reference:
     __array__ = __bool__ = __float__ = __int__ = __neg__ = __abs__ = __pow__ = _has_no_values
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __setitem__ = _has_no_values
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _has_no_values
+    __floordiv__ = __mod__ = __and__ = __or__ = __xor__ = __invert__ = _has_no_values
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __jax_array__ = _has_no_values
+    __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(
+        cls, function: object, types: object, args: Tree = (), kwargs: Tree = None
+    ) -> NoReturn:
+        leaves, _ = flatten([args, kwargs], "the arguments")
+        next(each for each in leaves if isinstance(each, Reference))._has_no_values()
 
     @property
     def _title(self) -> str:
@@ -159,7 +170,8 @@ class Reference:
         try:
             if isinstance(entry, slice):
                 return range(length)[entry]
-            at = None if getattr(entry, "ndim", 0) else parse_int(entry, "an index")
+            is_array = getattr(entry, "ndim", 0) or as_dtype(getattr(entry, "dtype", int)) == "bool"
+            at = None if is_array else parse_int(entry, "an index")
         except (TypeError, ValueError):
             at = None
         if at is None:

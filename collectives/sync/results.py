@@ -21,7 +21,7 @@ from collectives.plugins.registry import registry
 from collectives.runtime.outputs import check_out
 from collectives.runtime.overlap import Region, overlapping
 from collectives.runtime.trees import Path, flatten, match, path_text, paths_of, unflatten
-from collectives.sync.manifest import Shard, Source, device_kind, read_manifests
+from collectives.sync.manifest import Shard, Source, device_kind, read_manifests, shards_of
 from collectives.sync.reads import Assignment
 from collectives.sync.references import Reference, reference_to, terms_of
 
@@ -43,6 +43,13 @@ class Views:
             wanted = state if views is None else views(state)
         except KeyError as error:
             raise MismatchError(_missing(error, state)) from error
+        except AttributeError as error:
+            if not isinstance(error.obj, dict):
+                raise
+            raise UnsupportedError(
+                f"views asked a dict for .{error.name}. It gets the state as plain dicts and "
+                f"lists, whatever the trainer's classes: write [{error.name!r}]."
+            ) from error
         self.references: list[Reference]
         self.references, self.structure = flatten(wanted, "what views returned")
         self.paths = list(paths_of(self.structure).leaves)
@@ -58,11 +65,14 @@ class Views:
 
 def _missing(error: KeyError, state: Tree) -> str:
     key, paths = error.args[0] if error.args else "", paths_of(flatten(state, "the state")[1])
-    known = list(dict.fromkeys(each for path in paths.leaves for each in map(repr, path)))
-    close = difflib.get_close_matches(repr(key), known) or known[:3]
+    known: dict[str, Path] = {}  # each key, and where it first comes
+    for path in paths.leaves:
+        for depth, each in enumerate(path):
+            known.setdefault(repr(each), path[: depth + 1])
+    close = difflib.get_close_matches(repr(key), known) or list(known)[:3]
     return (
         f"views asked for the key {key!r}, and did not find it. Among the keys of the publisher's "
-        f"state are {', '.join(close) or 'none'}."
+        f"state are {', '.join(path_text(known[each]) for each in close) or 'none'}."
     )
 
 
@@ -90,7 +100,20 @@ class Results:
         self._same: dict[int, int] = {}  # tied entries with the same view, which travels once
         self._compared: dict[int, int] = {}  # those with other views, which may yet be equal
         for first, second in overlapping(self._regions, len(self._regions)):
+            if any(each[first] != each[second] for each in (self._regions, self._specs)):
+                raise ArgumentError(
+                    f"{self._name(first)} and {self._name(second)} share memory. Give each result "
+                    "memory of its own."
+                )
             self._tie(first, second)
+        # Entries that are replaced are tied if one dict or list comes twice in `out`.
+        self._parents: dict[int, Any] = {}
+        firsts: dict[tuple[int, object], int] = {}
+        for index, (path, entry) in enumerate(zip(views.paths, self._entries)):
+            if entry is not None and not self._writable[index]:
+                self._parents[index] = parent = _parent(out, path)
+                if parent and (first := firsts.setdefault((id(parent), path[-1]), index)) < index:
+                    self._tie(first, index)
         self.layout = [
             None if index in self._same else (self._kind(index),)
             for index in range(len(self._specs))
@@ -103,7 +126,7 @@ class Results:
 
     def _check(self, reference: Reference, entry: Tensor | None, device: Device | None) -> None:
         if entry is not None:
-            device = (given := registry.describe(entry)).device
+            device = (given := _describe(entry)).device
         elif not reference.shape and all(term.source.is_number for term in terms_of(reference)):
             device = device if any(term.casts for term in terms_of(reference)) else PYTHON
         spec = TensorSpec(reference.shape, reference.dtype, device or _NUMPY)
@@ -122,12 +145,6 @@ class Results:
         self._writable.append(writable)
 
     def _tie(self, first: int, second: int) -> None:
-        regions, specs = self._regions, self._specs
-        if regions[first] != regions[second] or specs[first] != specs[second]:
-            raise ArgumentError(
-                f"{self._name(first)} and {self._name(second)} share memory. Give each result "
-                "memory of its own."
-            )
         if second not in self._same and second not in self._compared:
             both = (terms_of(self._views.references[index]) for index in (first, second))
             ours, theirs = ([(term.source.memory, *term[1:]) for term in terms] for terms in both)
@@ -178,20 +195,27 @@ class Results:
         """Once all has arrived: `out` if it has every result, or else a tree that has."""
         results = [finish() for finish in self._finishers]
         for second, first in self._compared.items():
-            to_host = _backend_of(self._specs[first]).to_host
-            if to_host(results[first]).tobytes() != to_host(results[second]).tobytes():
+            if not _backend_of(self._specs[first]).same_bits(results[first], results[second]):
                 raise MismatchError(
                     f"{self._name(first)} and {self._name(second)} are one tensor, but their "
                     "views differ. Give both the same view."
                 )
         complete = self._out is not None and None not in self._places
         for index, (entry, result) in enumerate(zip(self._entries, results)):
+            backend = _backend_of(self._specs[index])
+            tied_to = self._same.get(index, self._compared.get(index))
             if self._writable[index]:
-                if result is not entry and index not in self._compared:
-                    _backend_of(self._specs[index]).write(entry, result)
+                if result is not entry and tied_to is None:
+                    backend.write(entry, result)
                 results[index] = entry
-            elif entry is not None:
-                complete &= _replace(self._out, self._views.paths[index], result)
+            elif tied_to is not None:
+                results[index] = results[tied_to]
+            elif entry is not None:  # in the state of the old one, so that jit compiles no more
+                results[index] = backend.inherit(result, [entry], backend.is_weak(entry))
+                if parent := self._parents[index]:
+                    parent[self._views.paths[index][-1]] = results[index]
+                else:
+                    complete = False
         if complete:
             return self._out
         if self._out is None or None in self._places:
@@ -204,13 +228,24 @@ def _backend_of(spec: TensorSpec) -> Backend:
     return registry.catalog.backends[spec.device.backend]
 
 
-def _replace(tree: Any, path: Path, value: Tensor) -> bool:
-    """Put `value` in the place of a leaf that cannot be written, if a dict or a list holds that."""
+def _describe(entry: Tensor) -> TensorSpec:
+    try:
+        return registry.describe(entry)
+    except UnsupportedError:
+        if shards_of(entry) is None:
+            raise
+    # The usual advice, to gather it, would have a copy filled and the model left as it was.
+    raise UnsupportedError(
+        "it is sharded. Pass the shards that this process holds, as a DTensor's .to_local() or a "
+        "ShardedTensor's .shards, and have views slice the same parts."
+    )
+
+
+def _parent(tree: Any, path: Path) -> Any:
+    """The dict or list that holds the leaf at `path`; None if another container does."""
     for key in path[:-1]:
         if isinstance(tree, tuple) and isinstance(key, str):
             tree = getattr(tree, key)
         else:  # what another kind of container hands out may be a copy
             tree = tree[key] if isinstance(tree, dict | list | tuple) else None
-    if is_held := bool(path) and isinstance(tree, dict | list):
-        tree[path[-1]] = value
-    return is_held
+    return tree if path and isinstance(tree, dict | list) else None

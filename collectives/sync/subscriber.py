@@ -31,7 +31,7 @@ from collectives.transports.wire import reading
 
 _POLL_SECONDS = 0.1
 _MOST_OBJECTION_BYTES = 4096
-_MIXED = "Now `out` is mixed: it holds parts of two versions. Do not use it until a pull returns."
+_MIXED = "Now `out` is mixed: it holds parts of two versions. Do not use it until an update comes."
 
 
 class Update(NamedTuple):
@@ -163,6 +163,7 @@ class Subscriber:
             shards = results.open()
             try:
                 membership.on_all(partial(_take, shards=shards), pairs)
+                update = Update(version, results.commit())
             except BaseException as error:
                 outcome = _MIXED if results.writes_out else "It gave nothing; pull again."
                 if not isinstance(error, PeerError):
@@ -173,7 +174,6 @@ class Subscriber:
                     f"the publisher died, stalled or dropped this subscriber in the middle of "
                     f"version {version!r}. {outcome}"
                 ) from error
-            update = Update(version, results.commit())
             for pair in pairs:
                 with contextlib.suppress(PeerError):  # the version is whole all the same
                     pair.send(b"")

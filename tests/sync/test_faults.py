@@ -32,6 +32,8 @@ def test_either_side_may_start_first_and_both_waits_end(tmp_path):
         assert publisher.push(1) == 0
         with pytest.raises(PeerError, match=r"0 of 1 subscribers joined within 0\.1 s"):
             publisher.wait_for(1)
+        with pytest.raises(ArgumentError, match="past the limit of 1,024"):
+            publisher.wait_for(1025)
     with (
         Subscriber(tmp_path, timeout=0.5) as early,
         Publisher(tmp_path, timeout=TIMEOUT) as publisher,

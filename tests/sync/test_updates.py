@@ -115,8 +115,36 @@ def test_tied_weights(publisher, tmp_path):
         assert subscriber._layout.count(None) == 1  # it travelled once
         update(publisher, subscriber, {"embed": W + 1, "head": W + 1})
         assert_same_bits(weight, W + 1)
-        with pytest.raises(MismatchError, match=r"\['embed'\] and .*\['head'\] are one tensor"):
+        with pytest.raises(
+            MismatchError, match=r"\['embed'\] and .*\['head'\] are one tensor"
+        ) as c:
             update(publisher, subscriber, {"embed": W, "head": W + 1})
+        assert "`out` is mixed" in c.value.__notes__[0]
+
+
+def test_weights_that_are_tied_by_one_dict_under_two_keys(publisher, tmp_path):
+    layer = {"w": jnp.zeros_like(W)}
+    with Subscriber(tmp_path, out={"embed": layer, "head": layer}) as subscriber:
+        for embed, head in (W, W), (W + 1, W + 1):
+            update(publisher, subscriber, {"embed": {"w": embed}, "head": {"w": head}})
+            assert_same_bits(layer["w"], embed)
+            assert subscriber._layout.count(None) == (embed is head)
+        with pytest.raises(MismatchError, match=r"\['embed'\]\['w'\] and .* are one tensor"):
+            update(publisher, subscriber, {"embed": {"w": W}, "head": {"w": W + 2}})
+    assert_same_bits(layer["w"], W + 1)
+
+
+def test_a_jitted_server_does_not_compile_again_after_an_update(tmp_path):
+    out = [jnp.zeros_like(W), jnp.asarray(0.0), jax.device_put(W, jax.devices()[1])]
+    before = [(each.committed, each.weak_type, each.device) for each in out]
+    synced(tmp_path, [W, np.float32(2), -W], out=out)
+    assert [(each.committed, each.weak_type, each.device) for each in out] == before
+    assert [each.tolist() for each in out] == [W.tolist(), 2, (-W).tolist()]
+
+
+def test_a_missing_key_is_shown_where_the_state_has_it(tmp_path):
+    with pytest.raises(MismatchError, match=r"the key 'w'.* are \['params'\]\['w'\]\."):
+        synced(tmp_path, {"params": {"w": W}}, lambda src: src["w"])
 
 
 def test_tensors_in_one_memory_with_other_values_are_not_tied(tmp_path):
@@ -152,7 +180,8 @@ def overlapping():
 @pytest.mark.parametrize(
     ("views", "out", "kind", "text"),
     [
-        (lambda src: src["ww"], None, MismatchError, "the key 'ww'.* are 'w'"),
+        (lambda src: src["ww"], None, MismatchError, r"the key 'ww'.* are \['w'\]"),
+        (lambda src: src.w, None, UnsupportedError, r"plain dicts .* write \['w'\]"),
         (lambda src: {"w": src["w"] + 1}, None, UnsupportedError, r"\['w'\].*no values"),
         (lambda src: 1 / 0, None, ZeroDivisionError, "division"),
         (None, {"w": np.zeros((6, 8), "f4")}, MismatchError, r"out at \['w'\]: it is float32\[6"),
@@ -275,7 +304,14 @@ def test_advice_that_is_followed_works(tmp_path):
         lambda to: synced(tmp_path, state, lambda src: concat([src["w"], src["half"].astype(to)])),
         W.tolist() * 2,
     )
-    terms = collectives.distribute(W, collectives.Mesh(2, ["numpy"] * 2), "P")
+    mesh = collectives.Mesh(2, ["numpy"] * 2)
+    rows, terms = (collectives.distribute(*each) for each in [(-W, mesh, "S[0]"), (W, mesh, "P")])
+    follow(
+        lambda: synced(tmp_path, W, out=rows),
+        r"a ShardedTensor's \.shards, and have views slice the same parts",
+        lambda: synced(tmp_path, W, lambda src: [src[:4], src[4:]], rows.shards) and rows.full(),
+        W.tolist(),
+    )
     follow(
         lambda: pushed_to_nobody(tmp_path, terms),
         "Redistribute that axis to (R) first",

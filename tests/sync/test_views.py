@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -153,11 +154,18 @@ def test_casts_give_the_bits_of_torch(tmp_path):
         (lambda x: x[[0, 1]], UnsupportedError, "cannot take the index"),
         (lambda x: x[np.array([0])], UnsupportedError, "cannot take the index"),
         (lambda x: x[True], UnsupportedError, "cannot take the index"),
+        (lambda x: x[torch.tensor(True)], UnsupportedError, "cannot take the index"),
         (lambda x: x[::0], UnsupportedError, "cannot take the index"),
         (lambda x: x[4], OutOfRangeError, "no index 4"),
         (lambda x: x[0, 0, 0], OutOfRangeError, "cannot take the index"),
         (lambda x: x * 2, UnsupportedError, "no values"),
         (lambda x: np.ones(6) + x, UnsupportedError, "no values"),
+        (lambda x: x.T if x[0, 0] == 0 else x, UnsupportedError, "no values"),
+        (lambda x: x.T if "bias" in x else x, UnsupportedError, "no values"),
+        (lambda x: x > 0, UnsupportedError, "no values"),
+        (lambda x: torch.cat([x, x]), UnsupportedError, "no values"),
+        (lambda x: torch.ones(6) * x, UnsupportedError, "no values"),
+        (lambda x: jnp.concatenate([x, x]), UnsupportedError, "no values"),
         (np.asarray, UnsupportedError, "no values"),
         (lambda x: x.permute(1, 0), UnsupportedError, r"no \.permute"),
         (lambda x: x.reshape(5, -1), ArgumentError, "cannot be reshaped"),
