@@ -29,7 +29,7 @@ ADMISSION_SECONDS = 10.0
 MOST_CALLERS = 256  # that have not yet proved the token. One more ends the oldest.
 _GREETING = b"collectives.sync 1\n"
 _NONCE_BYTES = _PROOF_BYTES = 32
-_MOST_NOTE_BYTES = 1 << 20
+_MOST_JSON_BYTES = 1 << 20
 # So that the loss of a whole machine, which closes no socket, is noticed within a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -83,7 +83,7 @@ class Connection:
             raise PermissionError("its token differs")
         self.socket.sendall(self.proof("publisher"))
 
-    def introduce(self, key: bytes) -> None:
+    def authenticate(self, key: bytes) -> None:
         """The subscriber's half."""
         ours = secrets.token_bytes(_NONCE_BYTES)
         self.socket.sendall(_GREETING + ours)
@@ -99,14 +99,14 @@ class Connection:
     def proof(self, purpose: str) -> bytes:
         return hmac.digest(self.secret, purpose.encode(), "sha256")
 
-    def tell(self, **note: object) -> None:
-        text = json.dumps(note).encode()
+    def send_json(self, **message: object) -> None:
+        text = json.dumps(message).encode()
         self.socket.sendall(len(text).to_bytes(4, "little") + text)
 
-    def hear(self) -> Any:
-        """What the other end told, for use in a `reading` block."""
-        if (length := int.from_bytes(self._read(4), "little")) > _MOST_NOTE_BYTES:
-            raise ValueError(f"a note of {length:,} bytes is too long")
+    def receive_json(self) -> Any:
+        """What the other end sent, for use in a `reading` block."""
+        if (length := int.from_bytes(self._read(4), "little")) > _MOST_JSON_BYTES:
+            raise ValueError(f"a message of {length:,} bytes is too long")
         return json.loads(self._read(length))
 
     def _read(self, count: int) -> bytes:
@@ -120,7 +120,7 @@ class Connection:
             data += more
         return bytes(data)
 
-    def has_spoken(self) -> bool:
+    def is_readable(self) -> bool:
         """Whether the other end has sent something or hung up, or this one has been closed."""
         try:
             return bool(readable([self.socket], 0))

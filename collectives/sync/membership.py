@@ -13,7 +13,7 @@ from typing import TypeVar
 from collectives.core.errors import PeerError
 from collectives.core.interrupts import raise_if_interrupt
 from collectives.sync.admission import Address, Connection, dial, readable
-from collectives.sync.pair import GOODBYE, Pair, read_address, wish
+from collectives.sync.pair import GOODBYE, Pair, read_address, transport_preferences
 from collectives.sync.threads import in_background
 from collectives.sync.transfer import PUBLISHER
 from collectives.transports.wire import expect, reading
@@ -43,7 +43,7 @@ class Membership:
     def __init__(
         self, address: Address, key: bytes, timeout: float | None, transport: str, on_gpu: bool
     ) -> None:
-        self._key, self._timeout, self._wishes = key, timeout, (transport, on_gpu)
+        self._key, self._timeout, self._transport, self._on_gpu = key, timeout, transport, on_gpu
         self.pairs: list[Pair] = []
         self.number = 0
         """Tells this subscriber from the others, alike on all ranks."""
@@ -57,8 +57,8 @@ class Membership:
     def ended(self) -> bool:
         return self._ended.is_set()
 
-    def is_rung(self, seconds: float) -> bool:
-        """Whether a rank has rung or hung up. It raises what joining cannot get past."""
+    def is_notified(self, seconds: float) -> bool:
+        """Whether a rank has a version, or has hung up. It raises what joining cannot get past."""
         if not wait([self._joining], seconds).done:
             return False
         if error := self._joining.exception():
@@ -84,7 +84,7 @@ class Membership:
             if failed := [each for each in futures if each.done() and each.exception()]:
                 failed.pop().result()
         except BaseException as error:
-            self._let_go(error)
+            self._disconnect(error)
             wait(futures)  # they may be writing
             futures, failed = [], []  # which would make a cycle with the error's frames
             raise
@@ -92,7 +92,7 @@ class Membership:
     def leave(self, cause: BaseException | None) -> None:
         """From any thread. The publisher logs the `cause`."""
         self._ended.set()
-        self._let_go(cause)
+        self._disconnect(cause)
 
     def wait_until_gone(self) -> None:
         wait([self._joining], _CLOSING_SECONDS)
@@ -104,10 +104,10 @@ class Membership:
                 self.pairs = self._attempt(address)
                 return
             except (OSError, PeerError) as error:
-                self._let_go(error)
+                self._disconnect(error)
                 self.problem = str(error).rstrip(".") or type(error).__name__
             except BaseException as error:
-                self._let_go(error)
+                self._disconnect(error)
                 raise
             self._ended.wait(pause := min(2 * pause, _LONGEST_PAUSE))
 
@@ -120,7 +120,8 @@ class Membership:
             connection, its, _ = self._reach(addresses[rank]) if rank else (first, publisher, [])
             if its != publisher:
                 raise ConnectionRefusedError(f"another publisher is at the address of rank {rank}")
-            connection.tell(number=self.number, name=name, wish=wish(connection, *self._wishes))
+            preferences = transport_preferences(connection, self._transport, self._on_gpu)
+            connection.send_json(number=self.number, name=name, preferences=preferences)
             pairs[rank] = pair = Pair.join(connection, self._timeout)
             self._hold(pair)
 
@@ -130,20 +131,20 @@ class Membership:
     def _reach(self, address: Address) -> tuple[Connection, str, list[Address]]:
         """A proven connection, with the publisher's name and, from rank 0, its ranks' addresses."""
         self._hold(connection := dial(address))
-        connection.introduce(self._key)
+        connection.authenticate(self._key)
         with reading(PUBLISHER):
-            note = connection.hear()
-            addresses = list(map(read_address, note["addresses"]))
-            return connection, expect(str, note["publisher"]), addresses
+            message = connection.receive_json()
+            addresses = list(map(read_address, message["addresses"]))
+            return connection, expect(str, message["publisher"]), addresses
 
     def _hold(self, item: Connection | Pair) -> None:
         with self._lock:
             self._held.append(item)
         if self.ended:
-            self._let_go(None)
+            self._disconnect(None)
             raise ConnectionAbortedError("the subscriber has left")
 
-    def _let_go(self, cause: BaseException | None) -> None:
+    def _disconnect(self, cause: BaseException | None) -> None:
         with self._lock:
             held, self._held = self._held, []
         words = f"{type(cause).__name__}: {cause!s:.500}" if cause else ""

@@ -1,13 +1,13 @@
 """`Pair`: the group of one trainer rank and one subscriber, and the messages of an update.
 
     publisher                               subscriber
-    rings, on the socket
+    notification, on the socket             ->
     offer: push number, version, manifest   ->
                                             <- reads, or nothing if they are as before
-    an objection to them, or nothing        ->
+    a refusal of them, or nothing           ->
     the bytes of the reads                  ->
-    the seal: its push still waits          ->
-                                            <- the receipt, once every rank's seal has come
+    commit: its push still waits            ->
+                                            <- acknowledgement, once every rank has committed
 
 Each pair has a communicator of its own, so that its failure ends no other.
 """
@@ -41,7 +41,7 @@ from collectives.transports.wire import expect, reading
 
 MEETING_SECONDS = 20.0  # a subscriber that misses its meeting asks for another
 _POLL_SECONDS = 0.05
-_RING, GOODBYE = b"!", b"."
+_NOTIFICATION, GOODBYE = b"!", b"."
 _SHM = shm.SharedMemory.name
 
 
@@ -68,46 +68,46 @@ class Pair:
     def host(
         cls,
         connection: Connection,
-        wish: object,
+        preferences: object,
         address: Address,
         transport: str,
         timeout: float | None,
     ) -> Self:
-        """The publisher's half of the meeting. `wish` is what the subscriber's `wish` gave."""
+        """The publisher's half of the meeting. `preferences` are the subscriber's."""
         with reading(SUBSCRIBER):
-            wanted, machine, on_device = expect(list, wish)
+            wanted, machine, on_device = expect(list, preferences)
             expect(str, wanted)
         try:
             place, transport = _choose(connection, address, transport, wanted, machine, on_device)
-            connection.tell(place=place, transport=transport)
+            connection.send_json(place=place, transport=transport)
             return cls(connection, _meet(connection, place, PUBLISHER, transport), timeout)
         except (UnsupportedError, MismatchError) as error:  # which another try would not mend
-            connection.tell(error=f"{error!s:.2000}")
+            connection.send_json(error=f"{error!s:.2000}")
             raise
 
     @classmethod
     def join(cls, connection: Connection, timeout: float | None) -> Self:
-        """The subscriber's half of the meeting, once it has told its `wish`."""
-        note = _hear(connection)
+        """The subscriber's half of the meeting, once it has sent its preferences."""
+        message = _receive_reply(connection)
         with reading(PUBLISHER):
-            place, transport = read_address(note["place"]), expect(str, note["transport"])
+            place, transport = read_address(message["place"]), expect(str, message["transport"])
         try:
             return cls(connection, _meet(connection, place, SUBSCRIBER, transport), timeout)
         except ConnectionResetError:
             connection.deadline = time.monotonic() + 1
-            _hear(connection)  # the publisher may have said why
+            _receive_reply(connection)  # the publisher may have said why
             raise
 
     @property
     def on_devices(self) -> bool:
         return find_transport(self.group.transport).on_devices
 
-    def ring(self) -> None:
-        self.connection.socket.sendall(_RING)
+    def notify(self) -> None:
+        self.connection.socket.sendall(_NOTIFICATION)
 
-    def hear_ring(self) -> None:
+    def receive_notification(self) -> None:
         self.connection.socket.settimeout(self.group.timeout)
-        if self.connection.socket.recv(1) != _RING:
+        if self.connection.socket.recv(1) != _NOTIFICATION:
             raise ConnectionResetError("the publisher hung up")
 
     def send(self, text: bytes) -> None:
@@ -139,7 +139,7 @@ class Pair:
             self.group.close()
 
 
-def wish(connection: Connection, transport: str, on_device: bool) -> list[object]:
+def transport_preferences(connection: Connection, transport: str, on_device: bool) -> list[object]:
     """What a publisher must know of a subscriber to choose their transport."""
     return [transport, _machine(connection), on_device]
 
@@ -149,12 +149,12 @@ def read_address(told: object) -> Address:
     return expect(str, host), None if port is None else range(1 << 16)[expect(int, port)]
 
 
-def _hear(connection: Connection) -> Any:
+def _receive_reply(connection: Connection) -> Any:
     with reading(PUBLISHER):
-        error = (note := connection.hear()).get("error")
+        error = (message := connection.receive_json()).get("error")
     if error:
         raise MismatchError(f"the publisher cannot link to this subscriber: {error}")
-    return note
+    return message
 
 
 def _choose(
@@ -194,7 +194,7 @@ def _meet(connection: Connection, place: Address, rank: int, transport: str) -> 
     """A meeting cannot be cut short, so it is left to itself if the other end hangs up."""
     meeting = in_background(lambda: meet(Meeting(rank, 2, MEETING_SECONDS, *place), transport))
     while not wait([meeting], _POLL_SECONDS).done:
-        if connection.has_spoken():  # before the proofs, it speaks only to leave
+        if connection.is_readable():  # before the proofs, that can only be its leaving
             meeting.add_done_callback(_close_unused)
             raise ConnectionResetError("the other end hung up")
     return meeting.result()

@@ -40,8 +40,8 @@ from collectives.sync.transfer import SUBSCRIBER, Transfer
 from collectives.transports.wire import expect, reading
 
 MOST_SUBSCRIBERS = 1024
-_POLL_SECONDS = 0.1  # how often the ranks compare notes, so that none waits long in the group
-_CLOSING_SECONDS, _RECEIPT_SECONDS, _ROUND_SECONDS = 5.0, 1.0, 0.2
+_POLL_SECONDS = 0.1  # how often the ranks gather their status, so that none waits long in the group
+_CLOSING_SECONDS, _ACK_SECONDS, _ROUND_SECONDS = 5.0, 1.0, 0.2
 _WAITING, _SERVED, _FAILED = range(3)
 _log = logging.getLogger("collectives")
 
@@ -62,18 +62,18 @@ class _Subscription:
         return serving
 
     def finish(self) -> None:
-        """For a subscriber that has left in good order, whose receipt may not be read yet."""
+        """For a subscriber that has left in good order, whose acknowledgement may be unread."""
         with self.starting:
             serving = self.serving
         if serving:
-            wait([serving], _RECEIPT_SECONDS)
+            wait([serving], _ACK_SECONDS)
 
     def _serve(self, offer: bytes, holdings: Holdings) -> None:
         """The publisher's messages of one update, which `pair.py` lists."""
         pair = self.pair
         assert pair
         changed, pair.manifest = pair.manifest != holdings.manifest, holdings.manifest
-        pair.ring()
+        pair.notify()
         pair.send(offer + b"\n" + holdings.manifest * changed)
         text = pair.receive()
         if text or changed or pair.transfer is None:
@@ -137,7 +137,7 @@ class Publisher:
             )
         self._group, self._rank = group, group.rank if group else 0
         self._subscriptions: dict[int, _Subscription] = {}
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._pushes, self._closed, self._process = 0, False, os.getpid()
         self._listener: Listener | None = None
 
@@ -159,7 +159,7 @@ class Publisher:
                     stacklevel=2,
                 )
             refused = partial(_log.warning, "the publisher refused a subscriber: %s.")
-            self._listener.start(self._key, self._attend, refused)
+            self._listener.start(self._key, self._handle, refused)
         except BaseException:
             self.close()
             raise
@@ -173,20 +173,20 @@ class Publisher:
         """
         deadline = time.monotonic() + (self._timeout or math.inf)
 
-        def note() -> list[int]:
+        def status() -> list[int]:
             if (wanted := parse_int(count, "count")) > MOST_SUBSCRIBERS:
                 raise ArgumentError(f"count is {wanted:,}, past the limit of {MOST_SUBSCRIBERS:,}.")
-            with self._news:
+            with self._changed:
                 if len(self._live()) < wanted:
-                    self._news.wait(_POLL_SECONDS)
+                    self._changed.wait(_POLL_SECONDS)
                 return [wanted, int(time.monotonic() > deadline), *self._live()]
 
         while True:
-            notes = self._gather("wait_for", note)
-            require_equal([each[0] for each in notes], lambda wanted: f"count={wanted}")
-            if (live := len(_common(each[2:] for each in notes))) >= count:
+            statuses = self._gather("wait_for", status)
+            require_equal([each[0] for each in statuses], lambda wanted: f"count={wanted}")
+            if (live := len(_common(each[2:] for each in statuses))) >= count:
                 return live
-            if any(each[1] for each in notes):
+            if any(each[1] for each in statuses):
                 raise PeerError(
                     f"{live} of {count} subscribers joined within {self._timeout:g} s. Give them "
                     "this address and token; if they are only slow, raise the timeout."
@@ -204,19 +204,19 @@ class Publisher:
         live: dict[int, _Subscription] = {}
         offer = b""
 
-        def note() -> list[int]:
+        def status() -> list[int]:
             nonlocal offer
             live.update(self._live())
             offer = json.dumps([self._pushes, _parse_version(version, self._pushes)]).encode()
             holdings.append(Holdings(state))
             return [int.from_bytes(hashlib.blake2b(offer, digest_size=7).digest()), *live]
 
-        notes = self._gather("push", note)
-        if len({each[0] for each in notes}) > 1:
+        statuses = self._gather("push", status)
+        if len({each[0] for each in statuses}) > 1:
             offers = self._gather("push", lambda: offer)
             require_equal(offers, lambda each: f"version={json.loads(bytes(each))[1]!r}")
         self._pushes += 1
-        served = [live[number] for number in _common(each[1:] for each in notes)]
+        served = [live[number] for number in _common(each[1:] for each in statuses)]
         futures: list[Future[None]] = []
         try:
             futures += (each.serve(offer, holdings[0]) for each in served)
@@ -234,7 +234,7 @@ class Publisher:
 
         def outcome(subscription: _Subscription, future: Future[None]) -> int:
             if future.done() and (error := future.exception()):
-                self._drop(subscription, _in_words(error))
+                self._drop(subscription, _drop_reason(error))
                 return _FAILED
             if future.done():
                 return _SERVED
@@ -258,7 +258,7 @@ class Publisher:
 
     def close(self) -> None:
         """Stop listening, and let the subscribers go. The group stays open."""
-        with self._news:
+        with self._changed:
             if self._closed or self._process != os.getpid():
                 return
             self._closed = True
@@ -290,32 +290,34 @@ class Publisher:
         return communicator_of(self._group).all_gather_ints(name, checked)
 
     def _live(self) -> dict[int, _Subscription]:
-        with self._news:
+        with self._changed:
             items = self._subscriptions.items()
             return {number: each for number, each in items if each.pair and not each.ended}
 
-    def _attend(self, connection: Connection) -> None:
+    def _handle(self, connection: Connection) -> None:
         """The thread of one subscriber: meet it, wait until it goes or is dropped, and clean up."""
         try:
             with reading(SUBSCRIBER):
-                connection.tell(publisher=self._name, addresses=self._addresses * (not self._rank))
-                note = connection.hear()
-                number, wish = range(1 << 62)[expect(int, note["number"])], note["wish"]
-                name = ascii(expect(str, note["name"])[:100])[1:-1]
+                addresses = [] if self._rank else self._addresses
+                connection.send_json(publisher=self._name, addresses=addresses)
+                message = connection.receive_json()
+                number = range(1 << 62)[expect(int, message["number"])]
+                preferences = message["preferences"]
+                name = ascii(expect(str, message["name"])[:100])[1:-1]
         except (OSError, CollectiveError):
             return
-        with self._news:
+        with self._changed:
             known = self._subscriptions
             if self._closed or number in known or len(known) >= MOST_SUBSCRIBERS:
                 return
             known[number] = subscription = _Subscription(name, connection)
         pair, reason = None, "it died, or the connection to it was lost"
         try:
-            pair = Pair.host(connection, wish, self._address, self._transport, self._timeout)
+            pair = Pair.host(connection, preferences, self._address, self._transport, self._timeout)
             connection.socket.settimeout(None)
-            with self._news:
+            with self._changed:
                 subscription.pair = pair
-                self._news.notify_all()
+                self._changed.notify_all()
             _log.info("the subscriber %s joined, on %s.", name, pair.group.transport)
             if said := connection.socket.recv(1000):
                 reason = said[len(GOODBYE) :].decode(errors="replace")
@@ -330,12 +332,12 @@ class Publisher:
                 pair.close()
             with subscription.starting:  # its error holds the state, and this subscription
                 subscription.serving = None
-            with self._news:
+            with self._changed:
                 del self._subscriptions[number]
 
     def _drop(self, subscription: _Subscription, reason: str | None) -> None:
         """Its own thread does the rest, which may take a while if the subscriber hangs."""
-        with self._news:
+        with self._changed:
             if subscription.ended:
                 return
             subscription.ended = True
@@ -347,7 +349,7 @@ class Publisher:
             _log.info("the subscriber %s left.", subscription.name)
 
 
-def _in_words(error: BaseException) -> str:
+def _drop_reason(error: BaseException) -> str:
     if isinstance(error, OSError) or (isinstance(error, PeerError) and error.ranks):
         return f"it died, left or stalled during the push ({error})"
     return str(error) if isinstance(error, PeerError) else f"{type(error).__name__}: {error}"

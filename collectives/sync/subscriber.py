@@ -30,7 +30,7 @@ from collectives.sync.transfer import Transfer
 from collectives.transports.wire import reading
 
 _POLL_SECONDS = 0.1
-_MOST_OBJECTION_BYTES = 4096
+_MOST_REFUSAL_BYTES = 4096
 _MIXED = "Now `out` is mixed: it holds parts of two versions. Do not use it until an update comes."
 
 
@@ -119,7 +119,7 @@ class Subscriber:
             membership = self._join()
             seconds = min(_POLL_SECONDS, max(0.0, deadline - time.monotonic()))
             try:
-                if membership.is_rung(seconds):
+                if membership.is_notified(seconds):
                     return self._receive(membership)
             except Lost:
                 membership.leave(None)
@@ -146,8 +146,8 @@ class Subscriber:
     def _join(self) -> Membership:
         """The present membership, or a new one if that has ended."""
         if not self._closed and (self._membership is None or self._membership.ended):
-            wishes = self._transport, self._on_gpu
-            self._membership = Membership(self._address, self._key, self._timeout, *wishes)
+            options = self._transport, self._on_gpu
+            self._membership = Membership(self._address, self._key, self._timeout, *options)
             self._layout = None
         if self._closed or self._membership is None or self._process != os.getpid():
             self.close()  # again, if another thread did it just now
@@ -158,7 +158,7 @@ class Subscriber:
         """The subscriber's messages of one update, which `pair.py` lists."""
         pairs = membership.pairs
         try:
-            version = self._hear_offers(pairs)
+            version = self._receive_offers(pairs)
             results = self._ask(pairs, membership.number)
             shards = results.open()
             try:
@@ -182,11 +182,11 @@ class Subscriber:
             raise
         return update
 
-    def _hear_offers(self, pairs: Sequence[Pair]) -> int | str:
+    def _receive_offers(self, pairs: Sequence[Pair]) -> int | str:
         heads = set()
         for rank, pair in enumerate(pairs):
             with unless_lost():
-                pair.hear_ring()
+                pair.receive_notification()
                 head, _, manifest = pair.receive().partition(b"\n")
             if manifest:
                 pair.manifest, self._views = manifest, None
@@ -212,9 +212,9 @@ class Subscriber:
         with unless_lost():
             for pair, request in zip(pairs, requests):
                 pair.send(request)
-            objections = [pair.receive(_MOST_OBJECTION_BYTES) for pair in pairs]
-        for objection in filter(None, objections):
-            text = objection.decode(errors="replace")
+            refusals = [pair.receive(_MOST_REFUSAL_BYTES) for pair in pairs]
+        for refusal in filter(None, refusals):
+            text = refusal.decode(errors="replace")
             raise UnsupportedError(f"the publisher refused the views: {text}.")
         return results
 
@@ -235,4 +235,4 @@ class Subscriber:
 def _take(pair: Pair, shards: Sequence[Shard]) -> None:
     assert pair.transfer
     pair.transfer.run(shards)
-    pair.receive(0)  # the seal
+    pair.receive(0)  # the commit

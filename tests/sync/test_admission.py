@@ -91,9 +91,10 @@ def test_a_caller_that_trickles_has_one_deadline(monkeypatch):
 def admitted(address):
     """A caller that has proved the token, and has asked for a meeting."""
     connection = admission.dial(parse_address(address))
-    connection.introduce(admission.parse_token(TOKEN))
-    connection.hear()
-    connection.tell(number=1, name="by hand", wish=pair.wish(connection, "auto", False))
+    connection.authenticate(admission.parse_token(TOKEN))
+    connection.receive_json()
+    preferences = pair.transport_preferences(connection, "auto", False)
+    connection.send_json(number=1, name="by hand", preferences=preferences)
     return connection
 
 
