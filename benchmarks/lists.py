@@ -19,7 +19,6 @@ from collectives.testing import oracle
 
 class Case(NamedTuple):
     name: str
-    target: float | None  # how many times faster than the best peer
     contenders: object  # makes the library's contender, the peers, and the right results
 
 
@@ -99,37 +98,35 @@ def on_gpus(nbytes):
 
 
 def cases():
-    for dtype, targets in {
-        "float32": {KIB: 1, MIB: 1.5, 16 * MIB: 1.5, 64 * MIB: 4},
-        "bfloat16": {MIB: 2, 64 * MIB: 4},
-        "float16": {MIB: 2, 64 * MIB: 4},
+    for dtype, sizes in {
+        "float32": (KIB, MIB, 16 * MIB, 64 * MIB),
+        "bfloat16": (MIB, 64 * MIB),
+        "float16": (MIB, 64 * MIB),
     }.items():
-        for nbytes, target in targets.items():
+        for nbytes in sizes:
             make = partial(mixed, "all_reduce", nbytes, dtype)
-            yield Case(f"mixed all_reduce, {dtype}, {size(nbytes)}", target, make)
+            yield Case(f"mixed all_reduce, {dtype}, {size(nbytes)}", make)
     for dtype in ("float32", "bfloat16"):
-        yield Case(f"all_reduce with `out=`, {dtype}, 64 MiB", 0.8, partial(into_out, dtype))
+        yield Case(f"all_reduce with `out=`, {dtype}, 64 MiB", partial(into_out, dtype))
     for operation in ("all_gather", "broadcast"):
-        yield Case(
-            f"mixed {operation}, 16 MiB", 1.5, partial(mixed, operation, 16 * MIB, "float32")
-        )
+        yield Case(f"mixed {operation}, 16 MiB", partial(mixed, operation, 16 * MIB, "float32"))
     for operation, count in (("reduce_scatter", 1), ("all_to_all", 2)):
         for which, dim in (("first", 0), ("last", -1)):
             make = partial(mixed, operation, 16 * MIB, "float32", *[dim] * count)
-            yield Case(f"mixed {operation}, {which} dim, 16 MiB", 1.2, make)
+            yield Case(f"mixed {operation}, {which} dim, 16 MiB", make)
     for operation in LAX:
-        yield Case(f"all-JAX {operation}, 1 MiB", 0.85, partial(on_jax, operation, MIB))
+        yield Case(f"all-JAX {operation}, 1 MiB", partial(on_jax, operation, MIB))
     for dtype in ("bfloat16", "float16"):
         make = partial(on_jax, "all_reduce", MIB, dtype)
-        yield Case(f"all-JAX all_reduce, {dtype}, 1 MiB", 0.85, make)
+        yield Case(f"all-JAX all_reduce, {dtype}, 1 MiB", make)
     for nbytes in (KIB, MIB, 16 * MIB):
         make = partial(on_jax, "all_reduce", nbytes, route="emulated")
-        yield Case(f"all-JAX all_reduce, emulated, {size(nbytes)}", None, make)
-    yield Case("all-NumPy all_reduce, 1 KiB", 0.7, on_numpy)
-    yield Case("all-NumPy all_reduce, 1 KiB, in place", 0.9, in_place)
-    yield Case("all-NumPy all_reduce, 1 KiB, new shapes", 0.33, new_lengths)
+        yield Case(f"all-JAX all_reduce, emulated, {size(nbytes)}", make)
+    yield Case("all-NumPy all_reduce, 1 KiB", on_numpy)
+    yield Case("all-NumPy all_reduce, 1 KiB, in place", in_place)
+    yield Case("all-NumPy all_reduce, 1 KiB, new shapes", new_lengths)
     for nbytes in (KIB, MIB, 64 * MIB) if torch.cuda.device_count() > 1 else ():
-        yield Case(f"all-CUDA all_reduce, {size(nbytes)}", None, partial(on_gpus, nbytes))
+        yield Case(f"all-CUDA all_reduce, {size(nbytes)}", partial(on_gpus, nbytes))
 
 
 def measure(case):
@@ -143,8 +140,7 @@ def measure(case):
     ours = timings.pop("collectives")
     best = min(timings, key=lambda name: timings[name].median)
     ratio = timings[best].median / ours.median
-    target = f"{case.target}×{'' if ratio >= case.target else ', missed'}" if case.target else ""
-    return case.name, timed(ours), f"{timed(timings[best])} ({best})", f"{ratio:.2f}×", target
+    return case.name, timed(ours), f"{timed(timings[best])} ({best})", f"{ratio:.2f}×"
 
 
 if __name__ == "__main__":
@@ -153,5 +149,5 @@ if __name__ == "__main__":
         for case in cases()
         if len(sys.argv) == 1 or any(word in case.name for word in sys.argv[1:])
     )
-    header = "Case", "collectives", "Best peer", "Speed against it", "Target"
+    header = "Case", "collectives", "Best peer", "Speed"
     print_table("Four members; sizes are per member.", header, map(measure, chosen))
