@@ -67,6 +67,9 @@ class Reference:
     def __repr__(self) -> str:
         return f"<Reference {self.dtype}{list(self.shape)} to {self._name}>"
 
+    def __deepcopy__(self, memo: object) -> "Reference":
+        return self  # it never changes
+
     def __getitem__(self, index: object) -> "Reference":
         entries = list(index) if isinstance(index, tuple) else [index]
         used = sum(entry is not None and entry is not ... for entry in entries)

@@ -304,6 +304,12 @@ def test_advice_that_is_followed_works(tmp_path):
         lambda to: synced(tmp_path, state, lambda src: concat([src["w"], src["half"].astype(to)])),
         W.tolist() * 2,
     )
+    follow(
+        lambda: synced(tmp_path, Point(W, 0), lambda src: src.x),
+        r"write \['(\w+)'\]",
+        lambda key: synced(tmp_path, Point(W, 0), lambda src: src[key]),
+        W.tolist(),
+    )
     mesh = collectives.Mesh(2, ["numpy"] * 2)
     rows, terms = (collectives.distribute(*each) for each in [(-W, mesh, "S[0]"), (W, mesh, "P")])
     follow(

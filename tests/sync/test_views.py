@@ -1,5 +1,6 @@
 """Views against NumPy's own, on whole and on sharded tensors."""
 
+import copy
 import json
 import math
 import random
@@ -198,6 +199,7 @@ def test_torchs_spelling_of_a_swap_warns():
 
 
 def test_a_leaf_must_be_a_reference_of_this_call():
+    assert reads_of([counting((2,))], copy.deepcopy) == reads_of([counting((2,))], None)
     kept = []
     reads_of([counting((2,))], lambda src: kept.append(src))
     for leaf in kept[0], np.ones(2):
