@@ -10,6 +10,7 @@
 #include "barrier.h"
 #include "counter.h"
 #include "mailboxes.h"
+#include "narrow.h"
 #include "operation.h"
 #include "pair.h"
 #include "transfer.h"
@@ -168,7 +169,44 @@ void strided_batch(const Loops& loops, size_t rows, size_t columns) {
   }
 }
 
+// A copy whose source is dense along its other dim, which goes in tiles.
+template <typename T>
+void transposed_copy(const Loops& loops, size_t rows, size_t columns) {
+  constexpr std::ptrdiff_t size = sizeof(T);
+  const std::ptrdiff_t row = size * columns, column = size * rows;
+  std::vector<T> source(rows * columns), target(rows * columns);
+  for (size_t i = 0; i < source.size(); ++i) source[i] = static_cast<T>(i % 251 + 1);
+  Batch batch;
+  batch.add({sizeof(T), 1, 1, nullptr, {}}, {rows, columns},
+            {reinterpret_cast<char*>(source.data()), reinterpret_cast<char*>(target.data())},
+            {size, column, row, size});
+  batch.end_group();
+  batch.run(loops, 3);
+  for (size_t i = 0; i < target.size(); ++i)
+    expect(target[i] == source[i % columns * rows + i / columns], "a transposed copy");
+}
+
+// From rows that have a gap between them, and none after the last.
+void narrowed_rows(std::ptrdiff_t rows, std::ptrdiff_t columns) {
+  Ints source((rows - 1) * (columns + 3) + columns);
+  for (size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::uint32_t>(i) << 16;
+  std::vector<std::uint16_t> target(rows * columns);
+  narrow_rows(reinterpret_cast<char*>(target.data()), bytes(source), 4 * (columns + 3), rows,
+              columns);
+  for (std::ptrdiff_t i = 0; i < rows * columns; ++i)
+    expect(target[i] == i + i / columns * 3, "a cast to bfloat16");
+}
+
 int main() {
+  for (std::ptrdiff_t rows : {1, 5})
+    for (std::ptrdiff_t columns : {1, 64, 131}) narrowed_rows(rows, columns);
+  for (size_t rows : {3, 64, 1021})
+    for (size_t columns : {5, 48, 517}) {
+      transposed_copy<std::uint8_t>(current_variant(), rows, columns);
+      transposed_copy<std::uint16_t>(current_variant(), rows, columns);
+      transposed_copy<std::uint32_t>(current_variant(), rows, columns);
+      transposed_copy<std::uint64_t>(current_variant(), rows, columns);
+    }
   for (size_t size : {2, 3, 8}) rounds_through_two_slots(size);
   messages_through_a_ring();
   for (Length rows : {0, 1, 2, 7})
