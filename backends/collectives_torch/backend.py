@@ -202,7 +202,8 @@ class TorchBackend(Backend):
     def check_writable(self, tensor: torch.Tensor) -> None:
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             raise UnsupportedError(
-                "it is an inference tensor, which only inference_mode may write. Pass a clone."
+                "it is an inference tensor, which only inference_mode may write. Pass a clone, or "
+                "make the call under torch.inference_mode()."
             )
         if tensor._is_zerotensor():
             raise UnsupportedError("it is one of autograd's read-only zeros. Pass a clone.")

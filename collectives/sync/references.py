@@ -64,6 +64,9 @@ class Reference:
     def __len__(self) -> int:
         return self.shape[0] if self.shape else self._refuse("has no dims, and so no length")
 
+    def __iter__(self) -> Iterator["Reference"]:
+        return map(self.__getitem__, range(len(self)))
+
     def __repr__(self) -> str:
         return f"<Reference {self.dtype}{list(self.shape)} to {self._name}>"
 

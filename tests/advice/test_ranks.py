@@ -120,10 +120,10 @@ def doubling(world, **options):
         [False, True],
     ),
     (
-        lambda w: jax.jit(lambda x: from_shards([x], mesh(w), "P").full())(own(w)),
+        lambda w: jax.jit(lambda x: distribute(x, mesh(w), "R", root=1).full())(own(w)),
         "outside the transformed function",
-        lambda w: from_shards([jax.jit(abs)(own(w))], mesh(w), "P"),
-        SUM,
+        lambda w: distribute(jax.jit(abs)(own(w)), mesh(w), "R", root=1),
+        [10, 20],
     ),
     (
         lambda w: w.broadcast({frozenset([1]): own(w)} if w.rank == 0 else None),

@@ -82,6 +82,15 @@ def test_a_clone_of_an_out_that_cannot_be_written(make):
     assert clone.tolist() == [2, 0, 6]
 
 
+def test_an_inference_tensor_as_out():
+    out = torch.inference_mode()(torch.ones)(3)
+    with advises(r"under torch.inference_mode\(\)"):
+        dispatch.reduce([X, X], out=out)
+    with torch.inference_mode():
+        dispatch.reduce([X, X], out=out)
+    assert out.tolist() == [2, 0, 6]
+
+
 def test_a_read_only_array_as_out():
     x = X.numpy().copy()
     x.flags.writeable = False

@@ -193,6 +193,11 @@ def test_a_view_of_too_many_boxes_is_refused(monkeypatch):
         reads_of([{"w": counting((101, 103))}], lambda src: src["w"].reshape(103, 101))
 
 
+def test_a_number_has_no_rows_to_loop_over():
+    with pytest.raises(UnsupportedError, match=r"\['w'\].*has no dims"):
+        reads_of([{"w": counting(())}], lambda src: list(iter(src["w"])))
+
+
 def test_torchs_spelling_of_a_swap_warns():
     with pytest.warns(UserWarning, match=r"as in NumPy\. To swap, use \.T"):
         reads_of([counting((2, 2))], lambda src: src.transpose(0, 1))
