@@ -227,6 +227,21 @@ def test_python_numbers_are_as_in_python(started):
     assert on_ranks == [expected] * 3
 
 
+def test_numbers_with_no_tensor_beside_them_are_replayed(started):
+    def check(world):
+        rank = world.rank
+        for turn in range(3):
+            with replayed() if turn else nullcontext():
+                loss = world.all_reduce(turn + rank + 0.5, "mean")
+                stop = world.all_reduce(rank == turn, "any")
+                metrics = world.all_reduce({"loss": 0.25 * turn, "seen": rank + turn})
+                step = world.broadcast(turn if rank else None, root=1)
+            assert repr((loss, stop, step)) == repr((turn + 1.0, turn < 2, turn))
+            assert repr(metrics) == repr({"loss": 0.5 * turn, "seen": 2 * turn + 1})
+
+    started(2).run(check)
+
+
 def test_dicts_keep_their_order_and_ties_are_left_to_python(started):
     def check(world):
         for turn in range(3):

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 from collectives.core.dtypes import Array
 from collectives.core.errors import CollectiveError, PeerError
 from collectives.core.interrupts import raise_if_interrupt
+from collectives.core.numbers import stays_in_python
 from collectives.core.rules import scatter_advice
 from collectives.core.specs import Tree
 from collectives.groups.handshake import frames
@@ -184,10 +185,8 @@ class Handshake:
         if agreement.senders:
             planned = self._planner(invocation, description, agreement, spans, may_be_native)
         way = frames.ON_LINK if planned.routes else frames.ON_HOST
-        in_frames = (planned.pack or not planned.plan) and frames.is_short(
-            link, max(map(len, texts))
-        )
-        if in_frames and agreement.any_shape:
+        in_frames = planned.pack or all(map(stays_in_python, agreement.call.leaves))
+        if in_frames and agreement.any_shape and frames.is_short(link, max(map(len, texts))):
             told = [text[len(kind_part(text)) :] for text in texts]
             way, places = frames.BY_KIND, map(frames.lengths_span, texts)
             lengths = [each for each in zip(range(link.size), places, told) if each[2]]
