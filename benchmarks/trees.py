@@ -63,12 +63,12 @@ def contenders(shapes, with_peers):
     return {name: lambda run=run: finished(run()[at].values()) for name, run in runs.items()}
 
 
-def against_the_loop(name, shapes, target):
+def against_the_loop(name, shapes):
     timings = race(contenders(shapes, with_peers=True), rounds=5)
     ours = timings.pop("collectives")
     best = min(timings, key=lambda peer: timings[peer].median)
     ratio = timings[best].median / ours.median
-    return name, timed(ours), f"{timed(timings[best])} ({best})", f"{ratio:.2f}×", f"{target}×"
+    return name, timed(ours), f"{timed(timings[best])} ({best})", f"{ratio:.2f}×"
 
 
 def by_leaf_count(count):
@@ -81,10 +81,10 @@ if __name__ == "__main__":
     shapes = resnet50()
     megabytes = sum(4 * np.prod(shape) for shape in shapes) / 1e6
     cases = [
-        (f"ResNet-50: {len(shapes)} leaves, {megabytes:.0f} MB", shapes, 1.5),
-        ("10,000 leaves of 256 bytes", [(64,)] * 10_000, 1),
+        (f"ResNet-50: {len(shapes)} leaves, {megabytes:.0f} MB", shapes),
+        ("10,000 leaves of 256 bytes", [(64,)] * 10_000),
     ]
-    header = "Tree", "collectives", "Best loop", "Speed against it", "Target"
+    header = "Tree", "collectives", "Best loop", "Speed"
     print_table("The mean of four trees.", header, (against_the_loop(*case) for case in cases))
     header = "Leaves", "First call, per leaf", "Later calls, per leaf"
     print_table("Growth.", header, map(by_leaf_count, (1000, 10_000, 100_000)))
