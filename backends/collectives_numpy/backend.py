@@ -100,4 +100,5 @@ class NumpyBackend(Backend):
     def memory(self, tensor: np.ndarray) -> Memory | None:
         if isinstance(tensor, np.generic):
             return None
-        return Memory(tensor.__array_interface__["data"][0], tensor.strides)
+        swapped = None if tensor.dtype.isnative else "swapped"
+        return Memory(tensor.__array_interface__["data"][0], tensor.strides, encoding=swapped)

@@ -228,11 +228,12 @@ class TorchBackend(Backend):
     def memory(self, tensor: torch.Tensor) -> Memory | None:
         size = tensor.itemsize
         strides = tuple([s * size for s in tensor.stride()])
+        signs = tensor.is_conj(), tensor.is_neg()
+        encoding = signs if any(signs) else None
         if not (tensor.is_cpu or tensor.is_cuda):  # on MPS, a pointer is a buffer's handle
-            return Memory(
-                (1 + int(tensor.storage_offset())) * size, strides, tensor.untyped_storage()._cdata
-            )
-        return Memory(address, strides) if (address := tensor.data_ptr()) else None
+            offset = (1 + int(tensor.storage_offset())) * size
+            return Memory(offset, strides, tensor.untyped_storage()._cdata, encoding)
+        return Memory(address, strides, None, encoding) if (address := tensor.data_ptr()) else None
 
 
 def _generators() -> list[torch.Generator]:

@@ -20,12 +20,14 @@ Container: TypeAlias = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 class Memory(NamedTuple):
     """Where a tensor lies on its device: its first element's address, and its strides in bytes.
 
-    A device whose memory has no addresses names a `buffer`, within which `address` counts.
+    A device whose memory has no addresses names a `buffer`, within which `address` counts. A view
+    that reads other values from the same bytes, as a lazy conjugate does, names its `encoding`.
     """
 
     address: int
     strides: tuple[int, ...]
     buffer: Hashable = None
+    encoding: Hashable = None
 
 
 class DirectAccess(NamedTuple):

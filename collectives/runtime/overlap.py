@@ -9,7 +9,7 @@ import numpy as np
 
 from collectives.core.dtypes import Array
 from collectives.core.specs import Shape, Tensor, TensorSpec
-from collectives.plugins.backend import Backend
+from collectives.plugins.backend import Backend, Memory
 
 _EFFORT = 100_000  # the exact question is NP-hard; past this, the answer is "they may"
 _FEW = 8  # regions, whose pairs are quicker to try than to rule out
@@ -17,7 +17,7 @@ _Span = tuple[int, int, int]  # low, high, and the region's index
 
 
 class Region(NamedTuple):
-    """The memory of a tensor that is not empty. Equal regions are the same elements, in order."""
+    """The memory of a tensor that is not empty. Equal regions are the same values, in order."""
 
     space: Hashable
     low: int
@@ -26,6 +26,7 @@ class Region(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
     itemsize: int
+    encoding: Hashable = None
 
     def overlaps_itself(self) -> bool:
         reach = self.itemsize
@@ -54,7 +55,7 @@ def region_of(backend: Backend, tensor: Tensor, spec: TensorSpec) -> Region | No
     memory = backend.memory(tensor)
     if memory is None:
         return Region(id(tensor), 1, 2, 1, (), (), 1)
-    address, strides = memory[:2]
+    address, strides, buffer, encoding = Memory(*memory)
     shape, itemsize = spec.shape, spec.dtype.itemsize
     if 1 in shape:  # the stride of such a dim means nothing
         strides = tuple(stride for stride, length in zip(strides, shape) if length != 1)
@@ -65,8 +66,8 @@ def region_of(backend: Backend, tensor: Tensor, spec: TensorSpec) -> Region | No
             low += stride * (length - 1)
         else:
             high += stride * (length - 1)
-    space = None if spec.device.on_host else (spec.device, memory[2:])
-    return Region(space, low, high, address, shape, strides, itemsize)
+    space = None if spec.device.on_host else (spec.device, buffer)
+    return Region(space, low, high, address, shape, strides, itemsize, encoding)
 
 
 def overlapping(regions: Sequence[Region | None], written: int) -> Iterator[tuple[int, int]]:

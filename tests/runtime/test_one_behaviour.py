@@ -84,6 +84,26 @@ def test_tied_leaves_whose_results_differ_are_refused_and_not_written(all_reduce
     assert not any(x.any() for tree in out for x in tree.values())
 
 
+# Each gives two views of the same elements, which read other values from them.
+READ_APART = {
+    "conjugate": lambda z: (z, z.conj()),
+    "negative": lambda z: (z.imag, z.conj().imag),
+    "byte order": lambda z: (z.numpy(), z.numpy().view(z.numpy().dtype.newbyteorder())),
+}
+
+
+@pytest.mark.parametrize("views", READ_APART.values(), ids=READ_APART)
+def test_views_that_read_one_memory_apart_are_not_tied(all_reduce, views):
+    def trees(number):
+        return [dict(zip("ab", views(torch.full((3,), number)))) for _ in range(2)]
+
+    same = [dict.fromkeys("ab", tree["a"]) for tree in trees(1 + 2j)]
+    with pytest.raises(ArgumentError, match=r"\['a'\].*\['b'\].* share memory"):
+        all_reduce(same, out=trees(0j))
+    with pytest.raises(MismatchError, match="one tensor, but their results differ"):
+        all_reduce(trees(1 + 2j), out=same)
+
+
 MEMORY = np.zeros(4, "f4")
 
 

@@ -205,6 +205,13 @@ def test_an_error_names_the_key_writes_nothing_and_leaves_the_trainer_alone(
         assert_same_bits(update(publisher, sound, W).tensors, W)
 
 
+def test_a_conjugate_view_in_out_is_not_tied_to_its_base(tmp_path):
+    z, out = torch.tensor([1 + 2j]), torch.zeros(1, dtype=torch.complex64)
+    with pytest.raises(ArgumentError, match="share memory"):
+        synced(tmp_path, [z, z], out=[out, out.conj()])
+    assert not out.any()
+
+
 def test_a_subscriber_cannot_ask_for_the_state_without_end(tmp_path, monkeypatch):
     monkeypatch.setattr("collectives.sync.reads._FREE_ELEMENTS", 0)
     assert synced(tmp_path, W, lambda src: concat([src] * 16)).shape == (128, 6)
