@@ -55,7 +55,7 @@ def region_of(backend: Backend, tensor: Tensor, spec: TensorSpec) -> Region | No
     memory = backend.memory(tensor)
     if memory is None:
         return Region(id(tensor), 1, 2, 1, (), (), 1)
-    address, strides, buffer, encoding = Memory(*memory)
+    address, strides, buffer, encoding = Memory(*memory)  # a plugin may give a plain pair
     shape, itemsize = spec.shape, spec.dtype.itemsize
     if 1 in shape:  # the stride of such a dim means nothing
         strides = tuple(stride for stride, length in zip(strides, shape) if length != 1)
