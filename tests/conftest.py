@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_survivors():
+    """Else each full collection walks all the frameworks' objects, which takes half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Small calls of a known kind run in C++, at any shapes, with the bits and errors of Python."""
 
+import itertools
 import random
 import sys
 import threading
@@ -17,6 +18,7 @@ from collectives.runtime import replay
 from collectives.testing import oracle
 from tests.groups.ranks import DEADLINE, LARGE, Ranks, assert_same, assert_usable, error_of, values
 from tests.groups.test_random_calls import FOLDS, MOVES, cut, draw_options, expected_of
+from tests.support.soak import always
 
 pytestmark = pytest.mark.skipif(replay.native is None, reason="the replay is off")
 
@@ -126,8 +128,9 @@ def calls_at_new_shapes(world, seeds, mixing):
                 assert_same(result, expected, device)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("mixing", [False, True], ids=["replayed", "mixed with Python"])
+@pytest.mark.parametrize(
+    ("size", "mixing"), always([(2, False), (3, True)], itertools.product([2, 3], [False, True]))
+)
 def test_every_operation_on_ranks_at_new_shapes(started, size, mixing):
     started(size).run(lambda world: calls_at_new_shapes(world, range(60), mixing))
 

@@ -20,6 +20,7 @@ from collectives.runtime.cache import BoundedCache
 from tests.plugins.boxes import Box, BoxBackend, Offer
 from tests.support.interrupts import handling, interrupt_at, signal_at
 from tests.support.scripts import run_python
+from tests.support.soak import always
 
 KINDS = [KeyboardInterrupt, SystemExit, KeyError, RuntimeError, TimeoutError, TypeError]
 POOL = ("collectives.engines.host.pool",)
@@ -201,11 +202,8 @@ CALLS = {
 }
 
 
-def cases(names, kinds=KINDS, *marks):
-    return [pytest.param(*pair, marks=marks) for pair in itertools.product(names, kinds)]
-
-
-@pytest.mark.parametrize(("name", "kind"), cases(CALLS))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", CALLS)
 def test_a_call_in_one_process_loses_no_interrupt(name, kind):
     assert set(outcomes(kind, CALLS[name]())) == {"raised"}
 
@@ -232,10 +230,13 @@ ON_RANKS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
-    [*cases(ON_RANKS, [RuntimeError]), *cases(ON_RANKS, [KeyboardInterrupt], pytest.mark.soak)],
+    ("name", "kind", "replaying"),
+    always(
+        [(name, RuntimeError, True) for name in ON_RANKS]
+        + [(name, RuntimeError, False) for name in ("all_reduce", "recv")],
+        itertools.product(ON_RANKS, [RuntimeError, KeyboardInterrupt], [False, True]),
+    ),
 )
-@pytest.mark.parametrize("replaying", [False, True])
 def test_a_call_on_ranks_loses_no_interrupt(name, kind, replaying, tmp_path, monkeypatch):
     """Rank 0 is the main thread, since only that runs handlers."""
     if not replaying:
