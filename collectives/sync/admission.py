@@ -203,6 +203,8 @@ class Listener:
         if self._thread:
             self._waker.send(b"!")
             self._thread.join()
+        with contextlib.suppress(OSError):  # a child that was just forked may still share it
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._stack.close()
         for caller in list(self._callers):
             caller.hang_up()

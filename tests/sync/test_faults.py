@@ -209,6 +209,14 @@ def test_a_forked_child_holds_no_port_and_disturbs_nobody():
     os.close(release)
 
 
+def test_closing_frees_the_port_before_a_forked_child_has_let_go():
+    address = free_address()
+    with Publisher(address) as publisher, publisher._listener._socket.dup():  # as a child holds it
+        publisher.close()
+        with Publisher(address, timeout=TIMEOUT) as second, Subscriber(address) as subscriber:
+            assert update(second, subscriber, 1) == (0, 1)
+
+
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_no_thread_and_no_file_is_left(tmp_path, transport):
     synced(tmp_path, 1, transport=transport)
