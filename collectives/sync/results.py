@@ -46,9 +46,13 @@ class Views:
         except AttributeError as error:
             if not isinstance(error.obj, dict):
                 raise
+            advice = f"write [{error.name!r}]"
+            if error.name not in error.obj:
+                keys = ", ".join(f"[{key!r}]" for key in list(error.obj)[:3])
+                advice = f"first take one of this dict's entries, such as {keys}"
             raise UnsupportedError(
                 f"views asked a dict for .{error.name}. It gets the state as plain dicts and "
-                f"lists, whatever the trainer's classes: write [{error.name!r}]."
+                f"lists, whatever the trainer's classes: {advice}."
             ) from error
         self.references: list[Reference]
         self.references, self.structure = flatten(wanted, "what views returned")
@@ -197,8 +201,8 @@ class Results:
         for second, first in self._compared.items():
             if not _backend_of(self._specs[first]).same_bits(results[first], results[second]):
                 raise MismatchError(
-                    f"{self._name(first)} and {self._name(second)} are one tensor, but their "
-                    "views differ. Give both the same view."
+                    f"{self._name(first)} and {self._name(second)} are one tensor, but the values "
+                    "that arrived for them differ. Give both the same view, or untie them."
                 )
         complete = self._out is not None and None not in self._places
         for index, (entry, result) in enumerate(zip(self._entries, results)):

@@ -312,6 +312,12 @@ def test_advice_that_is_followed_works(tmp_path):
         W.tolist() * 2,
     )
     follow(
+        lambda: synced(tmp_path, {"value": W}, lambda src: src.T),
+        r"such as \['(\w+)'\]",
+        lambda key: synced(tmp_path, {"value": W}, lambda src: src[key].T),
+        W.T.tolist(),
+    )
+    follow(
         lambda: synced(tmp_path, Point(W, 0), lambda src: src.x),
         r"write \['(\w+)'\]",
         lambda key: synced(tmp_path, Point(W, 0), lambda src: src[key]),
