@@ -29,7 +29,7 @@ KEYS_DIFFER = (
 
 
 class Absent:
-    """Stands in for the static leaves of an idle rank, which gets None for each."""
+    """Stands in for the static leaves of an idle rank or a traced call, which gets None."""
 
 
 def static_spec(value: object) -> TensorSpec | None:

@@ -194,6 +194,10 @@ class Group(Operations, PointToPoint, ObjectOperations):
             "replicate": traced.replicate,
         }
         with contextlib.suppress(RunsNow):
+            if name in vars(ObjectOperations):
+                traced.run_once(
+                    f"{name} cannot be traced. Call it outside, and pass its result in."
+                )
             return others.get(name, partial(method, traced))(*args, **kwargs)
         return method(self, *args, **kwargs)
 

@@ -13,7 +13,7 @@ from collectives.core.request import parse_int
 from collectives.core.specs import SENDER, Device, Tree
 from collectives.groups.communicator import Communicator
 from collectives.runtime.invocation import parse_landing
-from collectives.runtime.runner import entry_point
+from collectives.runtime.runner import traceable
 
 if TYPE_CHECKING:
     from collectives.groups.encoding import Codec
@@ -39,7 +39,7 @@ class ObjectOperations:
         except Exception as error:
             self._communicator.fail_call(error)
 
-    @entry_point
+    @traceable
     def all_gather_object(self, x: T, *, device: object = "sender") -> list[T]:
         """Return a list of all ranks' `x`, in rank order, on every rank.
 
@@ -53,7 +53,7 @@ class ObjectOperations:
         joined = self._call("all_gather", own, None, False, objects=True)
         return self._codec.decode(joined, range(self._communicator.link.size), onto)
 
-    @entry_point
+    @traceable
     def gather_object(self, x: T, root: int = 0, *, device: object = "sender") -> list[T] | None:
         """Return a list of all ranks' `x` on `root`. The others get None.
 
@@ -67,7 +67,7 @@ class ObjectOperations:
         senders = range(self._communicator.link.size)
         return None if joined is None else self._codec.decode(joined, senders, onto)
 
-    @entry_point
+    @traceable
     def scatter_object(
         self, values: Sequence[Tree] | None = None, root: int = 0, *, device: object = "sender"
     ) -> Tree:

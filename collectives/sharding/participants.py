@@ -75,7 +75,8 @@ class Participants:
             needs = self._first_difference(needs or "no gradient")
             raise GradientError(
                 f"{self._who_has(needs, 'needed')}. Every rank must take part in backward, or "
-                "none. Use detach() or torch.no_grad() if no gradient is wanted."
+                "none. Use detach() or torch.no_grad() if no gradient is wanted. In JAX, use the "
+                "same transformations on every rank."
             )
 
     def _first_difference(self, text: str) -> str:

@@ -3,8 +3,10 @@
 import os
 import signal
 import time
+import warnings
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -197,6 +199,85 @@ def test_a_constant_that_jax_cannot_hold_runs_once_and_warns(x):
     with pytest.warns(RuntimeWarning, match="runs once now") as caught:
         collectives.launch(lambda w: jax.jit(lambda: w.all_reduce(x).item())(), 1)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda world: world.all_gather_object(world.rank), [[0, 1], [0, 1]]),
+        (lambda world: world.gather_object(world.rank), [[0, 1], None]),
+        (lambda world: world.scatter_object([5, 6]), [5, 6]),
+        (lambda world: world.recv(0) if world.rank else world.send(None, 1), [None, None]),
+    ],
+    ids=["all_gather_object", "gather_object", "scatter_object", "send"],
+)
+def test_a_call_that_is_never_traced_warns_only_where_it_would_go_stale(call, expected):
+    def found(transform):
+        def work(world):
+            results = []
+            function = lambda x: results.append(call(world)) or x  # noqa: E731
+            (transform(function) if world.is_main else function)(1.0)
+            return results[0]
+
+        return collectives.launch(work, 2, "threads", timeout=DEADLINE)
+
+    with pytest.warns(RuntimeWarning, match="runs once now") as caught:
+        assert found(jax.jit) == expected
+    assert [each.filename for each in caught] == [__file__]
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert found(jax.grad) == expected
+
+
+def with_statics(world, x):
+    """A tree in which they come before, between and after the numbers."""
+    return {"a": jnp.tanh, "b": x, "c": int, "d": world.rank + 1, "e": [2 * x, np.dtype("i1")]}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda world, tree: world.all_reduce(tree | {"run": f"{world.rank}"}, "mean"),
+        lambda world, tree: world.all_reduce(tree | {"d": np.array(["text"])})["e"],
+        lambda world, tree: world.reduce(tree, root=1),
+        lambda world, tree: world.all_gather(tree | {"d": "text"}, return_sizes=True)[0],
+        lambda world, tree: world.all_gather([len, tree["b"]], return_sizes=True)[1][0],
+        lambda world, tree: world.broadcast(tree),
+        lambda world, tree: world.shift(tree),
+    ],
+    ids=["mean", "strings", "reduce", "all_gather", "sizes", "broadcast", "shift"],
+)
+@pytest.mark.parametrize("jitting", [0, 1])
+def test_static_leaves_stay_between_a_jitted_rank_and_an_eager_one(call, jitting):
+    def work(world):
+        function = lambda x: call(world, with_statics(world, x))  # noqa: E731
+        mixed = eqx.filter_jit(function) if world.rank == jitting else function
+        for step in range(2):
+            x = jnp.arange(4.0) + world.rank + step
+            found, expected = (jax.tree.flatten(each(x)) for each in (mixed, function))
+            assert found[1] == expected[1]
+            assert all(map(np.array_equal, found[0], expected[0]))
+
+    collectives.launch(work, 2, "threads", timeout=DEADLINE)
+
+
+@pytest.mark.parametrize("name", ["all_to_all", "scatter"])
+def test_a_static_leaf_cannot_be_split_under_jit_either(name):
+    def work(world):
+        jax.jit(lambda x: getattr(world, name)([x, len])[0])(jnp.ones(2))
+
+    with pytest.raises(UnsupportedError, match="cannot be split"):
+        collectives.launch(work, 2, "threads", timeout=DEADLINE)
+
+
+def test_a_jitted_receiver_keeps_the_static_leaves_of_its_out():
+    def work(world):
+        tree = with_statics(world, jnp.full(2, world.rank + 1.0))
+        if world.is_main:
+            return world.broadcast(tree)
+        return eqx.filter_jit(lambda: world.broadcast(out=tree | {"a": jnp.sin}))()
+
+    got = collectives.launch(work, 2, "threads", timeout=DEADLINE)[1]
+    assert (got["a"], got["d"], got["e"][0].tolist()) == (jnp.sin, 1, [2, 2])
 
 
 def test_results_keep_their_weak_type(ranks):

@@ -312,3 +312,30 @@ def test_a_gradient_is_never_dropped_in_silence(ranks):
         assert_usable(world)
 
     ranks(check)
+
+
+def test_a_torch_rank_shares_a_gradient_through_a_tree_with_static_leaves():
+    def work(world):
+        def loss(x, constant):
+            tree = world.all_reduce({"a": "text", "b": constant, "c": len, "d": x})
+            return (tree["b"] * tree["d"]).sum() * (world.rank + 1)
+
+        if world.is_main:
+            return jax.jit(jax.grad(loss))(jnp.ones(2), jnp.arange(2.0)).tolist()
+        x = torch.ones(2, requires_grad=True)
+        return torch.autograd.grad(loss(x, torch.ones(2)), x)[0].tolist()
+
+    assert collectives.launch(work, 2, "threads", timeout=DEADLINE) == [[3, 6]] * 2
+
+
+def test_a_jax_rank_that_alone_needs_a_gradient_gets_advice_that_works():
+    def logged(detach):
+        def work(world):
+            loss = lambda x: (x, world.all_reduce(detach(x)))  # noqa: E731
+            return float((jax.grad(loss, has_aux=True) if world.is_main else loss)(1.0)[1])
+
+        return collectives.launch(work, 2, "threads", timeout=DEADLINE)
+
+    with pytest.raises(GradientError, match=r"jax\.lax\.stop_gradient\(x\)"):
+        logged(jnp.asarray)
+    assert logged(jax.lax.stop_gradient) == [2, 2]

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _WAY_OUT = "Every rank must make the same calls, in the same order."
-_DETACH = "Use x.detach() or torch.no_grad() if no gradient is wanted."
+_DETACH = (
+    "Use x.detach() or torch.no_grad() if no gradient is wanted, or in JAX "
+    "jax.lax.stop_gradient(x)."
+)
 _ARGUMENTS = ("op", "root", "stack", "padded", "offset", "wrap", "dtype", "deterministic", "route")
 
 

@@ -130,6 +130,8 @@ class TracedCollective(TracedCall):
     def run(self, operands: Sequence[Array], results: Sequence[Array]) -> None:
         values, options = self.values, self._options_with(operands)
         x = self.x.with_operands(operands) if self.gives else None
+        if x is None and values.whole is not None:  # a receiver must show its own static leaves
+            x = values.build_whole(results)
         name, (communicator, *_, site) = options.request.operation, self.context
         shared = self.in_place and all(map(np.may_share_memory, operands, results[: self.in_place]))
         out = x if shared else values.as_out(results)  # which is quicker to check
@@ -142,6 +144,8 @@ class TracedCollective(TracedCall):
 
     def _options_with(self, operands: Sequence[Array]) -> CallOptions:
         options = self.options._replace(return_sizes=self.facts and self.joins)
+        if options.recorded and self.x.places:
+            options = options._replace(recorded=tuple(self.x.places[i] for i in options.recorded))
         for name, operand in zip(self.dynamic, operands[len(operands) - len(self.dynamic) :]):
             if name == "sizes":
                 options = options._replace(

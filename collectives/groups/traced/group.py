@@ -1,8 +1,8 @@
 """What stands in for a `Group` inside a transformation: it binds calls, where that makes them."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class _Value(NamedTuple):
     leaves: list[Tensor]
     specs: list[TensorSpec]
     kept: Leaves
-    restore: Callable[[Sequence[Tensor]], Tree] | None = None  # puts its static leaves back
+    statics: Sequence[object] = ()  # all the leaves of `kept.whole`
 
     @property
     def operands(self) -> list[Tensor]:
@@ -52,8 +52,8 @@ class _Value(NamedTuple):
         return [leaf for leaf, spec in zip(self.leaves, self.specs) if spec.traced]
 
     def build(self, leaves: Sequence[Tensor]) -> Tree:
-        if self.restore:
-            return self.restore(leaves)
+        if self.kept.whole is not None:
+            return unflatten(self.kept.whole, self.kept.placed(leaves, self.statics), self.tree)
         structure = self.kept.structure
         return leaves[0] if structure is None else unflatten(structure, leaves, self.tree)
 
@@ -103,12 +103,12 @@ class TracedGroup:
         model, count = like if x is None else given, len(traced.values.specs)
         value = model.build(self._inheriting(results[:count], given, request.dtype is None))
         if options.return_sizes:
-            value = value, model.build(results[count + 2 :])
+            value = value, model.kept.build(results[count + 2 :])
         return self._returned(value, async_op)
 
     def send(self, x: Tree, dst: int, tag: int, async_op: bool) -> Tree:
         if x is None:
-            raise RunsNow
+            self.run_once("a traced call cannot send None. Send a number in its place.")
         self._require_tracing([given := self._value(x, "x")], [])
         send = TracedSend(self._context, self._messages, given.kept, (dst,), tag)
         self._transforms.bind(send, given.operands)
@@ -132,6 +132,11 @@ class TracedGroup:
         by_leaf = dict(zip(given.kept.tensors, self._inheriting(copies, given, True)))
         return given.build([by_leaf.get(leaf, value) for leaf, value in enumerate(given.leaves)])
 
+    def run_once(self, reason: str) -> NoReturn:
+        """Leave a call that is never traced to run now, with a warning if that is not enough."""
+        self._require_tracing([], [])
+        self._refuse(reason, False)
+
     def _value(self, tree: Tree, name: str, operation: str = "") -> _Value:
         """A collective does not see the leaves that it leaves as they are."""
         if tree is None:
@@ -141,19 +146,16 @@ class TracedGroup:
             stay = [bool(operation) and _stays(operation, leaf) for leaf in leaves]
             if any(stay) and not structure.is_leaf(strict=True):
                 rest = structure.unflatten(None if it else leaf for it, leaf in zip(stay, leaves))
-
-                def restore(results: Sequence[Tensor]) -> Tree:
-                    made = iter(results)
-                    merged = [leaf if it else next(made) for it, leaf in zip(stay, leaves)]
-                    return unflatten(structure, merged, tree)
-
-                return self._value(rest, name)._replace(restore=restore)
+                value = self._value(rest, name)
+                places = tuple(place for place, it in enumerate(stay) if not it)
+                kept = value.kept._replace(whole=structure, places=places)
+                return value._replace(tree=tree, kept=kept, statics=leaves)
             specs = [self._transforms.template(leaf) or describe_leaf(leaf) for leaf in leaves]
         except CollectiveError:  # which the call itself will tell all ranks of, and say where
             raise RunsNow from None
         numbers = tuple(x if spec.device is PYTHON else None for x, spec in zip(leaves, specs))
-        kept = None if structure.is_leaf(strict=True) else structure
-        return _Value(tree, leaves, specs, Leaves(tuple(map(on_host, specs)), numbers, kept))
+        nested = None if structure.is_leaf(strict=True) else structure
+        return _Value(tree, leaves, specs, Leaves(tuple(map(on_host, specs)), numbers, nested))
 
     def _require_tracing(
         self, inputs: Sequence[_Value], outs: Sequence[_Value], traced: bool = False
@@ -183,7 +185,7 @@ class TracedGroup:
             if spec.device is not PYTHON:
                 self._backend.check_result(spec)
 
-    def _refuse(self, reason: str, has_tracers: bool) -> None:
+    def _refuse(self, reason: str, has_tracers: bool) -> NoReturn:
         if has_tracers:
             raise UnsupportedError(reason)
         code, offset = self._context.site
@@ -225,6 +227,6 @@ def _in_order_of(x: _Value, out: _Value) -> Leaves:
     """The templates in `out`, in the containers of `x`."""
     if x.kept.structure is None and out.kept.structure is None:
         return out.kept
-    ours, theirs = (flatten(value.tree, "x")[1] for value in (x, out))
+    ours, theirs = (flatten(each.kept.build(each.leaves), "x")[1] for each in (x, out))
     order = match(ours, theirs, ("x", "out"))
     return x.kept._replace(specs=tuple(out.kept.specs[i] for i in order if i is not None))

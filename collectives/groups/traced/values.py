@@ -12,6 +12,7 @@ from collectives.core.dtypes import Array, Kind, kind_of
 from collectives.core.errors import CollectiveError, MismatchError, add_context
 from collectives.core.numbers import NUMBER_DTYPES, PYTHON
 from collectives.core.specs import Device, Specs, Tensor, TensorSpec, Tree
+from collectives.core.statics import Absent
 from collectives.groups.communicator import Communicator
 from collectives.groups.hangs.sites import Site
 from collectives.plugins.backend import Backend
@@ -35,11 +36,17 @@ class Context(NamedTuple):
 
 
 class Leaves(NamedTuple):
-    """A tree without its tensors, which are a call's operands. Its Python numbers stay here."""
+    """A tree without its tensors, which are a call's operands. Its Python numbers stay here.
+
+    `structure` has None for each static leaf. If there are any, `whole` is the structure with
+    them, which the other ranks must see, and `places` has each other leaf's position in it.
+    """
 
     specs: Specs = ()
     numbers: tuple[object, ...] = ()  # None for each tensor
     structure: Structure | None = None
+    whole: Structure | None = None
+    places: tuple[int, ...] = ()
 
     @classmethod
     def plain(cls, specs: Sequence[TensorSpec]) -> "Leaves":
@@ -68,7 +75,18 @@ class Leaves(NamedTuple):
         leaves = list(self.numbers)
         for leaf, operand in zip(self.tensors, operands):
             leaves[leaf] = operand
-        return self.build(leaves)
+        return self.build_whole(leaves)
+
+    def build_whole(self, leaves: Sequence[object]) -> Tree:
+        """With stand-ins for the static leaves, for each of which a call returns None."""
+        if self.whole is None:
+            return self.build(leaves)
+        return self.whole.unflatten(self.placed(leaves, [Absent()] * self.whole.num_leaves))
+
+    def placed(self, leaves: Sequence[object], statics: Sequence[object]) -> list[object]:
+        """The leaves of `whole`: those of `statics`, but for `leaves` at their places."""
+        by_place = dict(zip(self.places, leaves))
+        return [by_place.get(place, static) for place, static in enumerate(statics)]
 
     def build(self, leaves: Sequence[object]) -> Tree:
         if self.structure is None:
