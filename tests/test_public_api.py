@@ -25,6 +25,7 @@ MODULES = [
     "collectives.sync",
     "collectives.testing",
     "collectives.testing.fixtures",
+    "collectives_c10d",
     "collectives_jax.interop",
     "collectives_torch.interop",
 ]

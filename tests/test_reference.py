@@ -29,6 +29,9 @@ OTHERS = {
     "GLOO_SOCKET_IFNAME": "The interface on which gloo [listens](transports.md#the-network).",
     "NCCL_SOCKET_IFNAME": "The same for NCCL. `launch` sets it to loopback.",
 }
+TORCHS = {
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "With `0`, torch does not find [the backend](torch-backend.md) by itself.",  # noqa: E501
+}
 
 
 def variables():
@@ -93,7 +96,8 @@ def page():
         "",
     ]
     known = OURS | OTHERS
-    lines += table([f"| `{name}` | {text} |" for name, text in known.items()], "| Name | Effect |")
+    rows = [f"| `{name}` | {text} |" for name, text in (known | TORCHS).items()]
+    lines += table(rows, "| Name | Effect |")
     launchers = ", ".join(f"`{name}`" for name in variables() if name not in known)
     lines += [f"`init` reads those of [launchers](transports.md#under-a-launcher): {launchers}."]
     return "\n".join(lines) + "\n"

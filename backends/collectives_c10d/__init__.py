@@ -6,6 +6,8 @@ Every `import torch` calls `register`, so this module imports nothing until a gr
 import contextlib
 from typing import Any
 
+__all__ = ["register"]
+
 NAME = "collectives"
 
 
