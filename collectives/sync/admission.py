@@ -129,8 +129,7 @@ class Connection:
 
     def hang_up(self) -> None:
         """From any thread. It wakes those that wait, at both ends."""
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+        _shut_down(self.socket)
 
     def close(self) -> None:
         self.hang_up()
@@ -203,8 +202,7 @@ class Listener:
         if self._thread:
             self._waker.send(b"!")
             self._thread.join()
-        with contextlib.suppress(OSError):  # a child that was just forked may still share it
-            self._socket.shutdown(socket.SHUT_RDWR)
+        _shut_down(self._socket)  # a child that was just forked may still share it
         self._stack.close()
         for caller in list(self._callers):
             caller.hang_up()
@@ -226,6 +224,11 @@ def readable(streams: list[socket.socket], seconds: float | None) -> list[socket
         for stream in streams:
             selector.register(stream, selectors.EVENT_READ, stream)
         return [key.data for key, _ in selector.select(seconds)]
+
+
+def _shut_down(stream: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        stream.shutdown(socket.SHUT_RDWR)
 
 
 def _disown() -> None:

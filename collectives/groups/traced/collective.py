@@ -142,10 +142,16 @@ class TracedCollective(TracedCall):
         if self.facts:
             self._store_facts(done, values.read(lengths) if self.joins else [], results)
 
+    @cached_property
+    def _run_options(self) -> CallOptions:
+        """Those of every run, in which `recorded` counts the static leaves too."""
+        recorded, places = self.options.recorded, self.x.places
+        if recorded and places:
+            recorded = tuple(places[leaf] for leaf in recorded)
+        return self.options._replace(return_sizes=self.facts and self.joins, recorded=recorded)
+
     def _options_with(self, operands: Sequence[Array]) -> CallOptions:
-        options = self.options._replace(return_sizes=self.facts and self.joins)
-        if options.recorded and self.x.places:
-            options = options._replace(recorded=tuple(self.x.places[i] for i in options.recorded))
+        options = self._run_options
         for name, operand in zip(self.dynamic, operands[len(operands) - len(self.dynamic) :]):
             if name == "sizes":
                 options = options._replace(

@@ -41,7 +41,7 @@ class _Value(NamedTuple):
     leaves: list[Tensor]
     specs: list[TensorSpec]
     kept: Leaves
-    statics: Sequence[object] = ()  # all the leaves of `kept.whole`
+    all_leaves: Sequence[object] = ()  # with the static ones, if it has any
 
     @property
     def operands(self) -> list[Tensor]:
@@ -53,7 +53,7 @@ class _Value(NamedTuple):
 
     def build(self, leaves: Sequence[Tensor]) -> Tree:
         if self.kept.whole is not None:
-            return unflatten(self.kept.whole, self.kept.placed(leaves, self.statics), self.tree)
+            return unflatten(self.kept.whole, self.kept.placed(leaves, self.all_leaves), self.tree)
         structure = self.kept.structure
         return leaves[0] if structure is None else unflatten(structure, leaves, self.tree)
 
@@ -149,7 +149,7 @@ class TracedGroup:
                 value = self._value(rest, name)
                 places = tuple(place for place, it in enumerate(stay) if not it)
                 kept = value.kept._replace(whole=structure, places=places)
-                return value._replace(tree=tree, kept=kept, statics=leaves)
+                return value._replace(tree=tree, kept=kept, all_leaves=leaves)
             specs = [self._transforms.template(leaf) or describe_leaf(leaf) for leaf in leaves]
         except CollectiveError:  # which the call itself will tell all ranks of, and say where
             raise RunsNow from None
@@ -227,6 +227,9 @@ def _in_order_of(x: _Value, out: _Value) -> Leaves:
     """The templates in `out`, in the containers of `x`."""
     if x.kept.structure is None and out.kept.structure is None:
         return out.kept
-    ours, theirs = (flatten(each.kept.build(each.leaves), "x")[1] for each in (x, out))
+    ours, theirs = (
+        flatten(each.tree, "x")[1] if each.kept.structure is None else each.kept.structure
+        for each in (x, out)
+    )
     order = match(ours, theirs, ("x", "out"))
     return x.kept._replace(specs=tuple(out.kept.specs[i] for i in order if i is not None))
